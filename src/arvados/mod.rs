@@ -1,0 +1,1 @@
+//! The Arvados client: API, events and Keep.

@@ -1,0 +1,1 @@
+//! File data in memory and in caches. Knows no paths.

@@ -1,0 +1,1 @@
+//! One queue of changes for each collection.

@@ -1,0 +1,1 @@
+//! The filesystem, free of the kernel.

@@ -1,0 +1,1 @@
+//! The adapter between fuser and the filesystem.

@@ -1,0 +1,1 @@
+//! The Arvados-compatible server.
