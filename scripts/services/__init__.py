@@ -1,0 +1,1 @@
+"""Throwaway servers for the benchmarks and the conformance run."""
