@@ -35,10 +35,10 @@ install_basics() {
     install_packages build-essential ca-certificates fuse3
 }
 
-# Builds the binary with the given flags of `cargo build`, and prints its path.
+# Builds the binary with the given Cargo profile, and prints its path.
 build() {
     cargo build --locked --manifest-path "$checkout/Cargo.toml" --bin keepfs \
-        --message-format json-render-diagnostics "$@" |
+        --message-format json-render-diagnostics --profile "$1" |
         sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
 }
 
