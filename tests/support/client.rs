@@ -1,6 +1,7 @@
 //! A plain client of the API and of Keep. It shares no network code with keepfs, and never retries.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use reqwest::header::HeaderMap;
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 
+use super::server::setting;
 use super::wait::block_on;
 use super::{Tree, keepfs};
 
@@ -22,6 +24,10 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub fn from_settings(file: &Path) -> Self {
+        Self { host: setting(file, "ARVADOS_API_HOST"), token: setting(file, "ARVADOS_API_TOKEN") }
+    }
+
     pub fn with_token(&self, token: &str) -> Self {
         Self { host: self.host.clone(), token: token.to_owned() }
     }

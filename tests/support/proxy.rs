@@ -53,6 +53,10 @@ impl Request {
             && matches!(&*self.method, "PUT" | "PATCH")
     }
 
+    pub fn is_for_events(&self) -> bool {
+        self.service == Service::Events
+    }
+
     pub fn is_block_read(&self) -> bool {
         matches!(self.service, Service::Keep(_)) && self.method == "GET"
     }
@@ -146,7 +150,8 @@ impl Proxy {
         Self { endpoint, state, _stop: stop.drop_guard() }
     }
 
-    /// From now on, `rule` sees each request and picks its fault.
+    /// From now on, `rule` sees each request and picks its fault. It may block, for instance to let
+    /// another client go first.
     pub fn set(&self, rule: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
         *self.state.rule.lock() = Box::new(rule);
     }
@@ -257,7 +262,7 @@ impl State {
             arrived: Instant::now(),
         };
         self.requests.lock().push(request.clone());
-        let fault = self.rule.lock()(&request);
+        let fault = tokio::task::block_in_place(|| self.rule.lock()(&request));
         self.faults.fetch_add(fault.is_some().into(), Ordering::SeqCst);
         if let Some(Fault::Reset) = fault {
             rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;

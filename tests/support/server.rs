@@ -94,10 +94,7 @@ impl Server {
         adjust(command.args((flavor == Flavor::Stock).then_some("--stock")));
         let mut process = Process::spawn(&format!("the server on port {port}"), command);
         process.wait_until_ready(|| settings.exists());
-        let endpoint = Endpoint {
-            host: setting(&settings, "ARVADOS_API_HOST"),
-            token: setting(&settings, "ARVADOS_API_TOKEN"),
-        };
+        let endpoint = Endpoint::from_settings(&settings);
         Self { process, store: store.clone(), endpoint, settings }
     }
 
@@ -126,7 +123,7 @@ impl Deref for Server {
     }
 }
 
-fn setting(file: &Path, key: &str) -> String {
+pub(super) fn setting(file: &Path, key: &str) -> String {
     let text = fs::read_to_string(file).unwrap();
     let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
     value.unwrap_or_else(|| panic!("the settings file has no {key}")).to_owned()
