@@ -1,0 +1,156 @@
+//! The flags that say where the data is and how to treat it, and the clients that they lead to.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::values;
+use crate::arvados::{Api, Events, Keep, Settings};
+use crate::blocks::{self, Blocks, DiskCache};
+use crate::commit::{self, Collections, OnConflict, PutMode};
+use crate::server::Embedded;
+use crate::tokens::{self, Tokens};
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Connect {
+    /// Use the store in this directory, which is made if need be, in place of a cluster
+    #[arg(long, value_name = "STORE", value_parser = values::path)]
+    pub local: Option<PathBuf>,
+
+    /// How often to try a failed request again
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    retries: u32,
+
+    /// The memory for file data, read and written [default: 512MiB]
+    #[arg(long, value_name = "BYTES", value_parser = values::bytes, help_heading = "Caches")]
+    memory: Option<u64>,
+
+    /// Also cache blocks on disk, for all of this user's mounts [default, except with --local]
+    #[arg(long, overrides_with = "ram_cache", help_heading = "Caches")]
+    disk_cache: bool,
+
+    /// Cache blocks in memory only
+    #[arg(long, help_heading = "Caches")]
+    ram_cache: bool,
+
+    /// Where the disk cache is [default: ~/.cache/arvados/keep]
+    #[arg(long, value_name = "DIR", value_parser = values::path, help_heading = "Caches")]
+    disk_cache_dir: Option<PathBuf>,
+
+    /// The size of the disk cache; with --ram-cache, the same as --memory [default: 0, automatic]
+    #[arg(long, value_name = "BYTES", value_parser = values::bytes, help_heading = "Caches")]
+    file_cache: Option<u64>,
+
+    /// The memory for the directory trees of idle collections
+    #[arg(long, value_name = "BYTES", value_parser = values::bytes, default_value = "128MiB", help_heading = "Caches")]
+    directory_cache: u64,
+
+    /// The age at which a directory is checked again before use
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, default_value = "15", help_heading = "Caches")]
+    refresh_time: Duration,
+
+    /// What happens when two writers change one file
+    #[arg(long, value_name = "POLICY", default_value = "keep-both", help_heading = "Several writers")]
+    on_conflict: OnConflict,
+
+    /// How a write makes sure that its file is still as it was
+    #[arg(long, value_name = "MODE", default_value = "prefer_token", help_heading = "Several writers")]
+    conditional_put_mode: PutMode,
+
+    #[command(flatten, next_help_heading = "Several writers")]
+    tokens: tokens::Options,
+}
+
+/// What a command is going to do with its connection.
+#[derive(Clone, Copy, Default)]
+pub struct Use {
+    pub writable: bool,
+    pub write_back: bool,
+    pub events: bool,
+}
+
+pub struct Connection {
+    pub collections: Collections,
+    pub embedded: Option<Embedded>,
+}
+
+impl Connect {
+    /// Makes one request, for the discovery document, which does not check the API token.
+    pub async fn open(&self, purpose: Use) -> anyhow::Result<Connection> {
+        let embedded = match &self.local {
+            Some(store) => Some(Embedded::start(store).await?),
+            None => None,
+        };
+        let settings = match &embedded {
+            Some(embedded) => embedded.settings().clone(),
+            None => Settings::load()?,
+        };
+        let api = Api::connect(&settings, self.retries).await?;
+        if purpose.writable {
+            api.cluster().check_writable()?;
+        }
+        let options = commit::Options {
+            writable: purpose.writable,
+            write_back: purpose.write_back,
+            on_conflict: self.on_conflict,
+            put_mode: self.conditional_put_mode,
+            refresh_time: self.refresh_time,
+            tree_cache: self.directory_cache as usize,
+            state_dir: state_dir()?,
+        };
+        let blocks = Blocks::new(Keep::new(&api, &settings), self.block_options()?);
+        let tokens = Tokens::new(&api, &self.tokens)?;
+        let events = purpose.events.then(|| Events::start(&api));
+        let collections = Collections::new(api, blocks, tokens, events, options);
+        Ok(Connection { collections, embedded })
+    }
+
+    fn block_options(&self) -> anyhow::Result<blocks::Options> {
+        let file_cache = self.file_cache.filter(|size| *size > 0);
+        let disk_cache = self.cache_dir()?.map(|dir| DiskCache { dir, size: file_cache });
+        let memory = self.memory.or(file_cache.filter(|_| disk_cache.is_none()));
+        let memory = memory.map_or(blocks::Options::default().memory, |bytes| bytes as usize);
+        Ok(blocks::Options { memory, disk_cache })
+    }
+
+    /// A local store's blocks are on this host's disk already.
+    pub fn cache_dir(&self) -> anyhow::Result<Option<PathBuf>> {
+        let is_asked_for = self.disk_cache || self.disk_cache_dir.is_some();
+        if self.ram_cache || (self.local.is_some() && !is_asked_for) {
+            return Ok(None);
+        }
+        Ok(Some(match (self.disk_cache_dir.clone(), directory_in("CACHE_DIRECTORY")) {
+            (Some(dir), _) => dir,
+            (None, Some(of_service)) => of_service.join("keep"),
+            (None, None) => user_dir("XDG_CACHE_HOME", ".cache")?.join("arvados/keep"),
+        }))
+    }
+}
+
+impl Connection {
+    /// Waits for every commit, gives up the tokens, and stops the embedded server.
+    pub async fn close(self) -> anyhow::Result<()> {
+        let settled = self.collections.settle().await;
+        self.collections.tokens().close().await;
+        if let Some(embedded) = self.embedded {
+            embedded.stop().await;
+        }
+        Ok(settled?)
+    }
+}
+
+/// Holds journals, rejected files and the log of detached mounts.
+pub fn state_dir() -> anyhow::Result<PathBuf> {
+    Ok(user_dir("XDG_STATE_HOME", ".local/state")?.join("keepfs"))
+}
+
+fn user_dir(variable: &str, in_home: &str) -> anyhow::Result<PathBuf> {
+    let dir = directory_in(variable).or_else(|| Some(env::home_dir()?.join(in_home)));
+    dir.with_context(|| format!("this user has no home directory: set {variable}"))
+}
+
+fn directory_in(variable: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os(variable)?).find(|dir| dir.is_absolute())
+}

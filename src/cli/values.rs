@@ -1,0 +1,22 @@
+//! Parsers for the values of flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use bytesize::ByteSize;
+
+pub fn seconds(text: &str) -> anyhow::Result<Duration> {
+    let seconds = text.trim().parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+    seconds.context("expected a number of seconds, such as 15 or 0.5")
+}
+
+pub fn bytes(text: &str) -> anyhow::Result<u64> {
+    let size = text.trim().parse::<ByteSize>();
+    Ok(size.map_err(|_| anyhow!("expected a size, such as 268435456 or 256MiB"))?.as_u64())
+}
+
+/// Made absolute, since a mount that detaches leaves its working directory.
+pub fn path(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text)
+}
