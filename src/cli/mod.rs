@@ -1,6 +1,8 @@
 //! The command line: flags, wiring and progress.
 
 mod admin;
+mod child;
+mod generate;
 mod lock;
 mod serve;
 
@@ -20,6 +22,8 @@ enum Command {
     Admin(admin::Args),
     /// Run a command while holding a token
     Lock(lock::Args),
+    /// Write the man pages and shell completions
+    Generate(generate::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -43,5 +47,6 @@ async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(args) => serve::run(args).await,
         Command::Admin(args) => admin::run(args).await,
         Command::Lock(args) => lock::run(args).await,
+        Command::Generate(args) => generate::run::<Command>(args),
     }
 }

@@ -1,0 +1,146 @@
+//! A command that runs on behalf of keepfs: its signals, its exit status and its descendants.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::stream::{self, Stream, StreamExt};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use tokio::signal::unix::SignalKind;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+pub struct Child {
+    pid: Pid,
+    exit: JoinHandle<io::Result<u8>>,
+}
+
+impl Child {
+    /// If it cannot, this says why and returns the status that a shell would.
+    pub fn start(words: &[OsString]) -> Result<Self, u8> {
+        match spawn(words) {
+            Ok(pid) => Ok(Self { pid, exit: tokio::task::spawn_blocking(move || reap_until(pid)) }),
+            Err(error) => {
+                eprintln!("keepfs: cannot run {:?}: {error}", words[0]);
+                Err(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+            }
+        }
+    }
+
+    /// May be cancelled and called again, until it has returned.
+    pub async fn status(&mut self) -> anyhow::Result<u8> {
+        (&mut self.exit).await?.context("cannot wait for the command")
+    }
+
+    pub fn pass_on(&self, signal: Signal) {
+        if !is_from_terminal(signal) {
+            let _ = process::kill_process(self.pid, signal);
+        }
+    }
+}
+
+pub fn seconds(text: &str) -> anyhow::Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// The signals to pass on. One that is ignored, as under `nohup`, stays so for the command.
+pub fn signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
+    let mut streams = Vec::new();
+    for signal in [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2]
+    {
+        // SAFETY: ignoring a signal runs no code, and nothing has set a handler for these.
+        if unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) } != libc::SIG_IGN {
+            let mut arrivals = tokio::signal::unix::signal(SignalKind::from_raw(signal.as_raw()))?;
+            streams
+                .push(stream::poll_fn(move |task| arrivals.poll_recv(task)).map(move |()| signal));
+        }
+    }
+    Ok(stream::select_all(streams))
+}
+
+/// A terminal signals the whole job, and a second interrupt makes many programs skip their clean-up.
+fn is_from_terminal(signal: Signal) -> bool {
+    let is_foreground = |terminal: fs::File| {
+        // SAFETY: the descriptor is open, and the call only reads.
+        unsafe { libc::tcgetpgrp(terminal.as_raw_fd()) == libc::getpgrp() }
+    };
+    [Signal::INT, Signal::QUIT].contains(&signal)
+        && fs::File::open("/dev/tty").is_ok_and(is_foreground)
+}
+
+pub fn killed_by(signal: i32) -> u8 {
+    128 + signal as u8
+}
+
+/// The command stays in our process group, so that job control works. Its orphans become our
+/// children, so that all it starts can be found.
+fn spawn(words: &[OsString]) -> io::Result<Pid> {
+    process::set_child_subreaper(Some(process::getpid()))?;
+    let mut command = Command::new(&words[0]);
+    let die_with_us = || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.args(&words[1..]).pre_exec(die_with_us) };
+    Ok(Pid::from_child(&command.spawn()?))
+}
+
+/// Reaps orphans until `child` ends, and returns its status as a shell would.
+fn reap_until(child: Pid) -> io::Result<u8> {
+    loop {
+        if let Some((pid, status)) =
+            rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?
+            && pid == child
+        {
+            let signalled = status.terminating_signal().map(killed_by);
+            return Ok(signalled.or(status.exit_status().map(|code| code as u8)).unwrap_or(1));
+        }
+    }
+}
+
+pub async fn stop_descendants(patience: Duration) {
+    let send = |signal| {
+        let pids = descendants();
+        pids.iter().filter(|pid| process::kill_process(**pid, signal).is_ok()).count()
+    };
+    let tick = || sleep(Duration::from_millis(10));
+    send(Signal::TERM);
+    let ended = async {
+        while !descendants().is_empty() {
+            tick().await;
+        }
+    };
+    let _ = timeout(patience, ended).await;
+    while send(Signal::KILL) > 0 {
+        tick().await;
+    }
+}
+
+/// Those that still run.
+fn descendants() -> Vec<Pid> {
+    let parent_of = |pid: i32| {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The state and the parent follow the name, which is in parentheses and may hold anything.
+        let rest = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
+        let mut fields = rest.split_whitespace();
+        fields.next().filter(|state| *state != "Z")?;
+        fields.next()?.parse::<i32>().ok()
+    };
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        if let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+            children.entry(parent_of(pid)).or_default().push(pid);
+        }
+    }
+    let (mut found, mut parents) = (Vec::new(), vec![process::getpid().as_raw_pid()]);
+    while let Some(parent) = parents.pop() {
+        let pids = children.remove(&Some(parent)).unwrap_or_default();
+        found.extend(pids.iter().copied().filter_map(Pid::from_raw));
+        parents.extend(pids);
+    }
+    found
+}
