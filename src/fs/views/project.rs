@@ -1,0 +1,182 @@
+//! A project's directory, in which `mkdir`, `rmdir` and `rename` act on whole collections.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::Views;
+use super::cached::Cached;
+use super::query::{self, Item, Owner, Query, Record, Target};
+use super::search::Search;
+use crate::arvados::{self, Method, Resend};
+use crate::fs::{Entry, Error, View, record_text};
+
+const RECORD_FILE: &str = ".arvados#project";
+
+pub(super) struct Project {
+    uuid: String,
+    owner: Mutex<Owner>,
+    contents: Search,
+    /// A filter group may match itself. Beneath itself it is empty, or no walk would end.
+    is_beneath_itself: bool,
+    record: Cached<Bytes>,
+}
+
+impl Project {
+    pub fn new(views: &Arc<Views>, owner: &Owner, ancestors: &[String]) -> Arc<Self> {
+        let path = ancestors.iter().chain([&owner.uuid]).cloned().collect();
+        Arc::new(Self {
+            uuid: owner.uuid.clone(),
+            owner: Mutex::new(owner.clone()),
+            contents: Search::new(views, Query::Contents(owner.clone()), path),
+            is_beneath_itself: owner.is_filter && ancestors.contains(&owner.uuid),
+            record: Cached::default(),
+        })
+    }
+
+    pub fn update(&self, owner: &Owner) {
+        self.owner.lock().clone_from(owner);
+    }
+
+    fn views(&self) -> &Arc<Views> {
+        &self.contents.views
+    }
+
+    async fn record(&self) -> Result<Bytes, Error> {
+        let (api, path) = (self.views().api().clone(), query::record_path(&self.uuid));
+        let fetch = || async move { Ok(record_text(&api.get::<Value>(&path, json!({})).await?)) };
+        self.record.get(self.contents.freshness(), fetch).await
+    }
+
+    /// The uuid of the collection that has this name now.
+    async fn collection_named(&self, name: &str) -> Result<String, Error> {
+        match self.contents.current(name).await?.ok_or(Error::NotFound)?.target {
+            Target::Collection { id, .. } => Ok(id),
+            _ => Err(Error::NotPermitted),
+        }
+    }
+
+    /// Has every view of these projects ask again, without waiting for the event.
+    fn note_move(&self, uuid: &str, other_project: Option<String>) {
+        let owners: Vec<_> = other_project.into_iter().chain([self.uuid.clone()]).collect();
+        self.views().changes.note(uuid, &owners, true);
+    }
+
+    async fn post(&self, path: &str, body: Value) -> Result<Value, arvados::Error> {
+        self.views().api().send(Method::POST, path, &body, Resend::Always).await
+    }
+}
+
+/// Rails answers 422 for nearly everything, so only the text tells that a name is taken.
+fn is_name_clash(error: &arvados::Error) -> bool {
+    let text = error.to_string().to_lowercase();
+    error.status() == Some(422) && ["unique", "already"].iter().any(|word| text.contains(word))
+}
+
+#[async_trait]
+impl View for Project {
+    async fn lookup(&self, name: &str) -> Result<Entry, Error> {
+        match name {
+            RECORD_FILE => Ok(Entry::Text(self.record().await?)),
+            _ if self.is_beneath_itself => Err(Error::NotFound),
+            _ => self.contents.lookup(name).await,
+        }
+    }
+
+    async fn list(&self) -> Result<Vec<(String, Entry)>, Error> {
+        if self.is_beneath_itself { Ok(Vec::new()) } else { self.contents.list().await }
+    }
+
+    /// A name is unique in its project, so sending the request again cannot make a second one.
+    async fn make_dir(&self, name: &str) -> Result<Entry, Error> {
+        if self.owner.lock().is_filter {
+            return Err(Error::NotPermitted);
+        }
+        let mut collection = json!({"owner_uuid": self.uuid, "name": name});
+        let storage_classes = &self.views().options.storage_classes;
+        if !storage_classes.is_empty() {
+            collection["storage_classes_desired"] = json!(storage_classes);
+        }
+        let body = json!({"collection": collection, "select": ["uuid", "modified_at"]});
+        let (id, mtime) = match self.post("collections", body).await {
+            Ok(reply) => {
+                let record: Record = serde_json::from_value(reply).unwrap_or_default();
+                (record.uuid.clone(), record.mtime())
+            }
+            Err(error) if !is_name_clash(&error) => return Err(error.into()),
+            Err(error) => match self.contents.current(name).await? {
+                Some(Item { target: Target::Collection { id, mtime }, .. })
+                    if error.may_have_applied() =>
+                {
+                    (id, mtime)
+                }
+                _ => return Err(Error::Exists),
+            },
+        };
+        self.note_move(&id, None);
+        Ok(Entry::Collection { collection: self.views().collections.get(&id), mtime })
+    }
+
+    /// Trashing has no precondition, so a collection that was written to meanwhile is brought back.
+    async fn remove_dir(&self, name: &str) -> Result<(), Error> {
+        let uuid = self.collection_named(name).await?;
+        let (api, path) = (self.views().api(), format!("collections/{uuid}"));
+        let hash = json!({"select": ["portable_data_hash"], "include_trash": true});
+        let before: Value = api.get(&path, hash.clone()).await?;
+        let collection = self.views().collections.open(&uuid).await?;
+        collection.refresh().await?;
+        if !collection.tree().await?.is_empty() {
+            return Err(Error::NotEmpty);
+        }
+        match self.post(&format!("{path}/trash"), json!({})).await {
+            Err(error) if error.status() != Some(404) => return Err(error.into()),
+            _ => self.note_move(&uuid, None),
+        }
+        let after: Value = api.get(&path, hash).await?;
+        if after["portable_data_hash"] == before["portable_data_hash"] {
+            return Ok(());
+        }
+        self.post(&format!("{path}/untrash"), json!({"ensure_unique_name": true})).await?;
+        self.note_move(&uuid, None);
+        Err(Error::NotEmpty)
+    }
+
+    /// It never replaces its target, which the API cannot do in one step.
+    async fn rename(&self, name: &str, target: &dyn View, new_name: &str) -> Result<(), Error> {
+        let project = target.project().ok_or(Error::NotPermitted)?;
+        let uuid = self.collection_named(name).await?;
+        match target.lookup(new_name).await {
+            Err(Error::NotFound) => {}
+            Err(error) => return Err(error),
+            Ok(_) => return Err(Error::NotPermitted),
+        }
+        let (api, path) = (self.views().api(), format!("collections/{uuid}"));
+        let place = json!({"owner_uuid": project, "name": new_name});
+        let body = json!({"collection": place, "select": ["uuid"]});
+        let mut sent = api.send::<Value>(Method::PUT, &path, &body, Resend::IfUnsent).await;
+        if sent.as_ref().is_err_and(arvados::Error::may_have_applied) {
+            sent = api.send(Method::PUT, &path, &body, Resend::IfUnsent).await;
+        }
+        self.note_move(&uuid, Some(project));
+        match sent {
+            Ok(_) => Ok(()),
+            Err(error) if is_name_clash(&error) => Err(Error::NotPermitted),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn project(&self) -> Option<String> {
+        Some(self.uuid.clone())
+    }
+
+    fn is_writable(&self) -> bool {
+        self.owner.lock().can_write
+    }
+
+    fn mtime(&self) -> i64 {
+        self.owner.lock().mtime
+    }
+}
