@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::time::Duration;
 use std::{env, fs};
 
 use keepfs::manifest::Digest;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+
+use super::wait::holds_within;
 
 /// `soak` under `KEEPFS_SOAK=1`, and `quick` otherwise.
 pub fn sized<T>(quick: T, soak: T) -> T {
@@ -63,6 +66,15 @@ pub fn try_read_tree(root: &Path) -> std::io::Result<Tree> {
 #[track_caller]
 pub fn read_tree(root: impl AsRef<Path>) -> Tree {
     try_read_tree(root.as_ref()).unwrap()
+}
+
+/// Gives a mount time to hear of others' changes.
+#[track_caller]
+pub fn assert_shows(root: impl AsRef<Path>, expected: &Tree) {
+    let agrees = || try_read_tree(root.as_ref()).is_ok_and(|found| found == *expected);
+    if !holds_within(Duration::from_secs(20), agrees) {
+        assert_same_tree(&read_tree(root), expected);
+    }
 }
 
 /// Names the first few paths that differ, without printing large contents.

@@ -35,9 +35,13 @@ pub fn append(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> io::Result<(
 }
 
 /// For reading and writing. Made if missing, and never truncated.
+pub fn try_open(path: impl AsRef<Path>) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)
+}
+
 #[track_caller]
 pub fn open(path: impl AsRef<Path>) -> File {
-    OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path).unwrap()
+    try_open(path).unwrap()
 }
 
 #[track_caller]
@@ -75,4 +79,17 @@ pub fn versions(tree: &super::Tree, path: &str) -> Vec<String> {
         kept.map(|(_, bytes)| String::from_utf8_lossy(bytes).into()).collect();
     versions.sort();
     versions
+}
+
+/// The conflict copies in a tree.
+pub fn conflicts(tree: &super::Tree) -> Vec<&String> {
+    tree.keys().filter(|path| path.contains("~conflict~")).collect()
+}
+
+/// The contents of all files wherever they are, sorted.
+pub fn contents(tree: &super::Tree) -> Vec<String> {
+    let files = tree.iter().filter(|(path, _)| !path.ends_with('/'));
+    let mut contents: Vec<_> = files.map(|(_, b)| String::from_utf8_lossy(b).into()).collect();
+    contents.sort();
+    contents
 }

@@ -171,6 +171,14 @@ impl Proxy {
         self.set(move |request| matches(request).then(|| faults.next())?);
     }
 
+    /// Calls `act` when update number `nth` from now arrives, counting from 0, and before it goes on.
+    pub fn at_update(&self, nth: usize, act: impl FnOnce() -> Option<Fault> + Send + 'static) {
+        let (mut numbers, mut act) = (0.., Some(act));
+        self.set(move |request| {
+            act.take_if(|_| request.is_update() && numbers.next() == Some(nth))?()
+        });
+    }
+
     pub fn heal(&self) {
         self.set(|_| None);
     }

@@ -2,7 +2,10 @@
 
 use std::env;
 
-use super::{Client, Endpoint, Flavor, Mount, Proxy, Server, Tree};
+use super::{Client, Endpoint, Flavor, Mount, Proxy, Server, Tree, eventually};
+
+/// Flags for a mount that learns of others' changes only when it must.
+pub const DEAF: &[&str] = &["--disable-event-listening", "--refresh-time", "3600"];
 
 pub struct Site {
     server: Option<Server>,
@@ -58,6 +61,14 @@ impl Site {
         (proxy, mount)
     }
 
+    /// A mount that takes others for dead after a second or two.
+    pub fn impatient_mount(&self, through: &Endpoint) -> Mount {
+        let mut command = through.keepfs();
+        command.args(["mount", "--read-write", "--collection", &self.uuid]);
+        command.env("KEEPFS_CLAIM_LEASE_MS", "1000").env("KEEPFS_RECEIPT_LEASE_MS", "2000");
+        Mount::run(command)
+    }
+
     /// What the server holds now, with any claims and receipts.
     #[track_caller]
     pub fn tree(&self) -> Tree {
@@ -77,6 +88,17 @@ impl Site {
         let tree = self.tree();
         let traces: Vec<_> = tree.keys().filter(|path| is_bookkeeping(path)).collect();
         assert!(traces.is_empty(), "left in the manifest: {traces:?}");
+        tree
+    }
+
+    /// What the server holds once some running mount has cleared all claims and receipts.
+    #[track_caller]
+    pub fn cleared(&self) -> Tree {
+        let mut tree = Tree::new();
+        eventually("no claim or receipt is left", || {
+            tree = self.tree();
+            !tree.keys().any(|path| is_bookkeeping(path))
+        });
         tree
     }
 

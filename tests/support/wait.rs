@@ -49,6 +49,20 @@ pub fn in_parallel<T: Send>(count: usize, job: impl Fn(usize) -> T + Sync) -> Ve
     })
 }
 
+/// Repeats `background` on another thread for as long as `main` runs.
+pub fn beside<T>(mut background: impl FnMut() + Send, main: impl FnOnce() -> T) -> T {
+    let (running, is_running) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while is_running.try_recv() == Err(mpsc::TryRecvError::Empty) {
+                background();
+            }
+        });
+        let _running = running;
+        main()
+    })
+}
+
 /// The runtime behind the blocking clients and the proxy.
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
