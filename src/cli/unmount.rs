@@ -1,0 +1,130 @@
+//! `keepfs unmount`, and arv-mount's `--unmount`, `--unmount-all` and `--replace`.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, bail, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::mounts::{self, Mounted};
+use super::{status, sync, values};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Unmount even if programs are using the mount, or its commits take longer than this
+    #[arg(
+        short, long, value_name = "SECONDS", value_parser = values::seconds,
+        num_args = 0..=1, require_equals = true, default_missing_value = "2",
+    )]
+    force: Option<Duration>,
+
+    /// The mount point
+    dir: PathBuf,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let dir = mounts::resolve(&args.dir)?;
+    let mounted = mounts::at(&dir)?.with_context(|| format!("nothing is mounted on {dir:?}"))?;
+    check_kind(&mounted, None)?;
+    match args.force {
+        Some(patience) => by_force(&mounted, Instant::now() + patience)?,
+        None if mounted.is_dead() => mounted.force_off()?,
+        None => gently(&mounted)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn gently(mounted: &Mounted) -> anyhow::Result<()> {
+    let process = MountProcess::of(&mounted.dir);
+    let stored = process.as_ref().map_or(Ok(()), |_| sync::wait(&mounted.dir));
+    if let Err(error) = mounted.take_off() {
+        stored?;
+        bail!("{error}. If a program is using it, end that program or pass --force");
+    }
+    process.map_or(Ok(()), |process| process.wait(None)).and(stored)
+}
+
+/// Unmounts all that is on `dir`, or with `recursive` beneath it too. Nothing there is no failure.
+pub fn clear(
+    dir: &Path,
+    recursive: bool,
+    subtype: Option<&str>,
+    patience: Duration,
+) -> anyhow::Result<()> {
+    let (dir, deadline) = (mounts::resolve(dir)?, Instant::now() + patience);
+    let mut found = mounts::all()?;
+    found.retain(|mounted| mounted.dir == dir || recursive && mounted.dir.starts_with(&dir));
+    found.sort_by_key(|mounted| mounted.dir.components().count());
+    let outcomes = found.iter().rev().map(|mounted| {
+        check_kind(mounted, subtype)?;
+        by_force(mounted, deadline)
+    });
+    // One failure does not spare the others.
+    outcomes.collect::<Vec<_>>().into_iter().collect()
+}
+
+fn check_kind(mounted: &Mounted, subtype: Option<&str>) -> anyhow::Result<()> {
+    let Mounted { dir, kind, .. } = mounted;
+    ensure!(mounted.is_fuse(), "{dir:?} is of type {kind}, not a FUSE mount");
+    let is_wanted = subtype.is_none_or(|it| kind.strip_prefix("fuse.").unwrap_or_default() == it);
+    ensure!(is_wanted, "{dir:?} is of type {kind}, which --subtype rules out");
+    Ok(())
+}
+
+/// The mount's process finishes its commits even when its connection is cut.
+fn by_force(mounted: &Mounted, deadline: Instant) -> anyhow::Result<()> {
+    let (dir, halfway) = (mounted.dir.clone(), Instant::now() + time_until(deadline) / 2);
+    let ((found, process), (synced, stored)) = (mpsc::channel(), mpsc::channel());
+    // A hung mount holds this thread until the connection is cut.
+    thread::spawn(move || {
+        let process = MountProcess::of(&dir);
+        let is_ours = process.is_some();
+        found.send(process).ok();
+        synced.send(if is_ours { sync::wait(&dir) } else { Ok(()) }).ok();
+    });
+    let stored = stored.recv_timeout(time_until(halfway)).unwrap_or(Ok(()));
+    let process = process.try_recv().ok().flatten();
+    mounted.force_off()?;
+    process.map_or(Ok(()), |process| process.wait(Some(deadline))).and(stored)
+}
+
+fn time_until(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now())
+}
+
+/// The process behind a keepfs mount.
+struct MountProcess {
+    pid: u32,
+    /// `None` if it is not ours to see, as in another container, or it will outlive the mount.
+    handle: Option<OwnedFd>,
+}
+
+impl MountProcess {
+    /// `None` if the mount is dead, or another program's.
+    fn of(dir: &Path) -> Option<Self> {
+        let pid = status::read(dir).ok()?.pid;
+        let handle = Pid::from_raw(pid as i32).filter(|_| ends_with_its_mount(pid));
+        Some(Self { pid, handle: handle.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) })
+    }
+
+    fn wait(&self, deadline: Option<Instant>) -> anyhow::Result<()> {
+        let Some(handle) = &self.handle else { return Ok(()) };
+        let timeout = deadline.map(|it| Timespec::try_from(time_until(it))).transpose()?;
+        let ended = poll(&mut [PollFd::new(handle, PollFlags::IN)], timeout.as_ref())? > 0;
+        ensure!(ended, "unmounted, but process {} is still finishing its commits", self.pid);
+        Ok(())
+    }
+}
+
+/// One that runs a command waits for that command, which may be this one.
+fn ends_with_its_mount(pid: u32) -> bool {
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let mut files = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    let children = fs::read(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    children.is_empty() && files.any(|file| file == Path::new("/dev/fuse"))
+}
