@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::stream::{self, Stream, StreamExt};
+use futures::Stream;
 use rustix::process::{self, Pid, Signal, WaitOptions};
-use tokio::signal::unix::SignalKind;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
+
+use super::signals::{catch, is_from_terminal};
 
 pub struct Child {
     pid: Pid,
@@ -45,33 +45,9 @@ impl Child {
     }
 }
 
-pub fn seconds(text: &str) -> anyhow::Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
-}
-
-/// The signals to pass on. One that is ignored, as under `nohup`, stays so for the command.
+/// The signals to pass on.
 pub fn signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
-    let mut streams = Vec::new();
-    for signal in [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2]
-    {
-        // SAFETY: ignoring a signal runs no code, and nothing has set a handler for these.
-        if unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) } != libc::SIG_IGN {
-            let mut arrivals = tokio::signal::unix::signal(SignalKind::from_raw(signal.as_raw()))?;
-            streams
-                .push(stream::poll_fn(move |task| arrivals.poll_recv(task)).map(move |()| signal));
-        }
-    }
-    Ok(stream::select_all(streams))
-}
-
-/// A terminal signals the whole job, and a second interrupt makes many programs skip their clean-up.
-fn is_from_terminal(signal: Signal) -> bool {
-    let is_foreground = |terminal: fs::File| {
-        // SAFETY: the descriptor is open, and the call only reads.
-        unsafe { libc::tcgetpgrp(terminal.as_raw_fd()) == libc::getpgrp() }
-    };
-    [Signal::INT, Signal::QUIT].contains(&signal)
-        && fs::File::open("/dev/tty").is_ok_and(is_foreground)
+    catch(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2])
 }
 
 pub fn killed_by(signal: i32) -> u8 {

@@ -8,7 +8,8 @@ use anyhow::bail;
 use futures::StreamExt;
 use tokio::time::timeout;
 
-use super::child::{Child, killed_by, seconds, signals, stop_descendants};
+use super::child::{Child, killed_by, signals, stop_descendants};
+use super::values::seconds;
 use crate::arvados::{Api, Settings};
 use crate::tokens::{self, Key, Mode, Tokens, WHOLE};
 

@@ -5,6 +5,8 @@ mod child;
 mod generate;
 mod lock;
 mod serve;
+mod signals;
+mod values;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
