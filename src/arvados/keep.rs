@@ -11,6 +11,7 @@ use futures::stream::{self, FuturesUnordered, StreamExt};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Body, Method};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -59,6 +60,8 @@ struct Inner {
     retry: Retry,
     default_replicas: u32,
     services: Services,
+    cluster_audience: u128,
+    token_audience: u128,
     gets: AtomicU64,
     puts: AtomicU64,
     bytes_received: AtomicU64,
@@ -68,7 +71,14 @@ struct Inner {
 impl Keep {
     /// Makes no request: the servers are looked up when the first block moves.
     pub fn new(api: &Api, settings: &Settings) -> Self {
+        let audience = |token: &str| {
+            let names = [settings.base_url.as_str(), &api.cluster().uuid_prefix, token];
+            let hash = Sha256::digest(names.join("\n"));
+            u128::from_be_bytes(std::array::from_fn(|index| hash[index]))
+        };
         Self(Arc::new(Inner {
+            cluster_audience: audience(""),
+            token_audience: audience(settings.token.expose()),
             http: api.endpoint.http.clone(),
             retry: api.retry,
             default_replicas: api.cluster().default_replication,
@@ -86,6 +96,18 @@ impl Keep {
             puts: self.0.puts.load(Relaxed),
             bytes_received: self.0.bytes_received.load(Relaxed),
             bytes_sent: self.0.bytes_sent.load(Relaxed),
+        }
+    }
+
+    /// Names those who may share a cached copy of the block, since knowing its MD5 is no permission.
+    ///
+    /// The cluster hands out a signature only to those who may read the block, so all who hold a
+    /// live one from this cluster share. Otherwise only Keep can tell, for each token.
+    pub fn audience(&self, locator: &Locator) -> u128 {
+        let now = jiff::Timestamp::now().as_second();
+        match locator.signature() {
+            Some(signature) if i64::from(signature.expires) > now => self.0.cluster_audience,
+            _ => self.0.token_audience,
         }
     }
 

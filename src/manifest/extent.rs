@@ -29,7 +29,7 @@ impl Extent {
     }
 
     /// Grows by `next` if that continues this range.
-    fn absorb(&mut self, next: &Extent) -> bool {
+    pub fn absorb(&mut self, next: &Extent) -> bool {
         let continues = self.block.id() == next.block.id() && self.offset + self.len == next.offset;
         if continues {
             self.len += next.len;

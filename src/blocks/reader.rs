@@ -1,0 +1,163 @@
+//! Reading a file, and guessing which of its blocks will be wanted next.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Blocks, Content, Error, Part, zeros};
+use crate::manifest::MAX_BLOCK_SIZE;
+
+/// The kernel's reads arrive out of order, so one that lands this near still counts as the next.
+const NEAR: u64 = 4 << 20;
+/// Read-ahead is this many times what was read in order. A look at a file's header earns little.
+const GROWTH: u64 = 64;
+/// Eight blocks fill the lanes of the MD5 kernel.
+const LONGEST_WINDOW: u64 = 8 * MAX_BLOCK_SIZE as u64;
+/// The window is looked over again after this much progress, and no further than so many pieces.
+const STRIDE: u64 = 2 << 20;
+const MOST_PIECES: usize = 1024;
+/// After so many jumps to blocks that were not cached, the rest of the file is fetched.
+const SCATTERED: u32 = 3;
+
+/// One open file's reads.
+pub struct Reader {
+    blocks: Blocks,
+    pattern: Mutex<Pattern>,
+}
+
+#[derive(Default)]
+struct Pattern {
+    /// Whether it counts among the readers that share the cache.
+    is_counted: bool,
+    next: u64,
+    in_order: u64,
+    /// The value of `in_order` at which to read ahead again.
+    due: u64,
+    jumps_that_missed: u32,
+    sweep: Option<AbortOnDropHandle<()>>,
+}
+
+impl Blocks {
+    pub fn reader(&self) -> Reader {
+        Reader { blocks: self.clone(), pattern: Mutex::default() }
+    }
+
+    /// Whether the bytes are the same, whichever blocks hold them.
+    pub async fn same_bytes(&self, left: &Content, right: &Content) -> Result<bool, Error> {
+        const STEP: usize = 1 << 20;
+        if left.len() != right.len() {
+            return Ok(false);
+        }
+        let readers = [self.reader(), self.reader()];
+        for offset in (0..left.len()).step_by(STEP) {
+            let extents = |content: &Content| content.slice(offset..offset + STEP as u64).extents();
+            if extents(left).is_some_and(|left| Some(left) == extents(right)) {
+                continue;
+            }
+            let (left, right) = futures::try_join!(
+                readers[0].read(left, offset, STEP),
+                readers[1].read(right, offset, STEP)
+            )?;
+            if left.concat() != right.concat() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Reader {
+    /// Gives fewer than `len` bytes only at the end of the file. It is ready when first polled if
+    /// all of them are in memory, and any thread may poll it.
+    pub async fn read(
+        &self,
+        content: &Content,
+        offset: u64,
+        len: usize,
+    ) -> Result<Vec<Bytes>, Error> {
+        let range = offset..offset.saturating_add(len as u64).min(content.len());
+        let mut chunks = Vec::new();
+        if range.is_empty() {
+            return Ok(chunks);
+        }
+        let is_jump = self.note(content, range.clone());
+        for part in content.parts_within(range.clone()) {
+            match part {
+                Part::Bytes(bytes) => chunks.push(bytes),
+                Part::Zeros(len) => chunks.extend(zeros::bytes(len)),
+                Part::Stored(extent) => {
+                    if !self.blocks.is_cached(&extent.block) {
+                        self.note_miss(content, range.clone(), is_jump);
+                    }
+                    self.blocks.read_extent(&extent, &mut chunks).await?;
+                }
+            }
+        }
+        Ok(chunks)
+    }
+
+    /// Reads ahead if that is due, and tells whether the read is a jump.
+    fn note(&self, content: &Content, range: Range<u64>) -> bool {
+        let mut pattern = self.pattern.lock();
+        if !std::mem::replace(&mut pattern.is_counted, true) {
+            self.blocks.0.readers.fetch_add(1, Relaxed);
+        }
+        let is_jump = range.start.abs_diff(pattern.next) > NEAR;
+        if is_jump {
+            (pattern.in_order, pattern.due) = (0, 0);
+        }
+        pattern.next = range.end;
+        pattern.in_order += range.end - range.start;
+        if pattern.in_order >= pattern.due.max(STRIDE / 2) {
+            pattern.due = pattern.in_order + STRIDE;
+            self.read_ahead(content, range, pattern.in_order);
+        }
+        is_jump
+    }
+
+    fn note_miss(&self, content: &Content, range: Range<u64>, is_jump: bool) {
+        let mut pattern = self.pattern.lock();
+        if !is_jump {
+            return self.read_ahead(
+                content,
+                range,
+                pattern.in_order.min(pattern.due.max(STRIDE / 16)),
+            );
+        }
+        pattern.jumps_that_missed += 1;
+        if pattern.jumps_that_missed == SCATTERED && content.len() <= self.share() {
+            let sweep = self.blocks.sweep(content.blocks_within(0..content.len()), self.share());
+            pattern.sweep = Some(AbortOnDropHandle::new(sweep));
+        }
+    }
+
+    /// How much of the cache one reader may fill without pushing out what the others need.
+    fn share(&self) -> u64 {
+        self.blocks.cache_size() / 4 * 3 / self.blocks.0.readers.load(Relaxed).max(1) as u64
+    }
+
+    fn read_ahead(&self, content: &Content, range: Range<u64>, in_order: u64) {
+        let window = in_order.saturating_mul(GROWTH).min(LONGEST_WINDOW);
+        let (mut room, mut seen) = (self.share().min(2 * LONGEST_WINDOW), HashSet::new());
+        for block in content.blocks_within(range.start..range.end + window).take(MOST_PIECES) {
+            if seen.insert(block.id()) {
+                match room.checked_sub(block.id().size.into()) {
+                    Some(left) if self.blocks.try_prefetch(&block) => room = left,
+                    _ => return,
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if self.pattern.get_mut().is_counted {
+            self.blocks.0.readers.fetch_sub(1, Relaxed);
+        }
+    }
+}
