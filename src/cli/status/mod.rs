@@ -1,5 +1,7 @@
 //! `keepfs status`: what a mount is doing.
 
+pub mod metrics;
+
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -8,7 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 
-use super::metrics;
 use crate::fs::{STATUS_FILE, Status};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);

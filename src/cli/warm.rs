@@ -1,0 +1,93 @@
+//! `keepfs warm`: fills this node's block cache ahead of a job.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, bail, ensure};
+use bytesize::ByteSize;
+use futures::{StreamExt, TryStreamExt, stream};
+use walkdir::WalkDir;
+
+use super::connect::{Connect, Use};
+use super::place::{Address, Place};
+use super::{progress, status};
+use crate::commit::Collections;
+
+const AT_ONCE: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// keep:ID/path; or a path in a mount, which fills that mount's cache. The flags apply to keep:ID
+    #[arg(value_name = "PATH", required = true, value_parser = Place::parser())]
+    places: Vec<Place>,
+
+    #[command(flatten)]
+    connect: Connect,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut addresses = Vec::new();
+    for place in &args.places {
+        match place {
+            Place::Local(path) => read_through_mount(path).await?,
+            Place::Stored(address) => addresses.push(address),
+            Place::New(_) => bail!("expected keep:ID/path, or a path in a mount"),
+        }
+    }
+    if !addresses.is_empty() {
+        ensure!(args.connect.cache_dir()?.is_some(), "there is no disk cache to fill: pass --disk-cache");
+        let connection = args.connect.open(Use::default()).await?;
+        let fetched = fetch(&connection.collections, &addresses).await;
+        fetched.and(connection.close().await)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn fetch(collections: &Collections, addresses: &[&Address]) -> anyhow::Result<()> {
+    let mut blocks = HashMap::new();
+    for address in addresses {
+        let tree = collections.open(&address.id).await?.tree().await?;
+        let node = tree.get(&address.path);
+        node.with_context(|| format!("{address}: no such file or directory"))?.walk("", &mut |_, node| {
+            let extents = node.as_file().into_iter().flat_map(|file| file.extents.iter());
+            blocks.extend(extents.map(|extent| (extent.block.id(), extent.block.clone())));
+        });
+    }
+    let (count, bytes) = (blocks.len(), blocks.keys().map(|id| u64::from(id.size)).sum());
+    let bar = &progress::bar(bytes);
+    let fetches = stream::iter(blocks).map(|(id, block)| async move {
+        collections.blocks().warm(&block).await.map(|()| bar.inc(id.size.into()))
+    });
+    let fetched: Result<(), _> = fetches.buffer_unordered(AT_ONCE).try_collect().await;
+    bar.finish_and_clear();
+    fetched?;
+    eprintln!("{count} blocks ({}) are in the cache.", ByteSize(bytes));
+    Ok(())
+}
+
+async fn read_through_mount(path: &Path) -> anyhow::Result<()> {
+    let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
+    status::read(path.parent().filter(|_| !path.is_dir()).unwrap_or(&path))?;
+    let mut files: Vec<_> = WalkDir::new(&path).into_iter().collect::<Result<_, _>>()?;
+    files.retain(|found| found.file_type().is_file());
+    let bytes = files.iter().filter_map(|file| file.metadata().ok()).map(|it| it.len()).sum();
+    let (count, bar) = (files.len(), progress::bar(bytes));
+    let reads = stream::iter(files).map(|found| {
+        let mut sink = bar.wrap_write(io::sink());
+        let read = move || {
+            let copied = File::open(found.path()).and_then(|file| {
+                io::copy(&mut io::BufReader::with_capacity(1 << 20, file), &mut sink)
+            });
+            copied.map(drop).with_context(|| format!("{:?}", found.path()))
+        };
+        async { tokio::task::spawn_blocking(read).await? }
+    });
+    let read: anyhow::Result<()> = reads.buffer_unordered(AT_ONCE).try_collect().await;
+    bar.finish_and_clear();
+    read?;
+    eprintln!("Read {count} files ({}) through the mount.", ByteSize(bytes));
+    Ok(())
+}
