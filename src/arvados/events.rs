@@ -32,6 +32,8 @@ pub enum Event {
         uuid: String,
         /// The object's owner, and its former one if it moved.
         owners: Vec<String>,
+        /// Whether the listings of its owners may have changed.
+        moved: bool,
         portable_data_hash: Option<String>,
         /// The collection's version on a keepfs server.
         version: Option<u64>,
@@ -184,6 +186,8 @@ fn change(uuid: &str, message: &Value) -> Event {
     Event::Changed {
         uuid: uuid.to_owned(),
         owners,
+        moved: !(old.is_object() && new.is_object())
+            || ["name", "owner_uuid", "is_trashed"].iter().any(|key| old[key] != new[key]),
         portable_data_hash: text(&new["portable_data_hash"]),
         version: new["keepfs_version"].as_u64(),
     }
