@@ -115,9 +115,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let bindings: Vec<_> = args.inputs.iter().chain(&args.outputs).collect();
     args.new.check_used(bindings.iter().any(|it| matches!(it.wanted, Wanted::NewOutput(_))))?;
     check_dirs(&args.connect, &bindings)?;
-    let _reservations: Vec<_> = bindings.iter().map(|it| reserve(&it.dir)).collect::<Result<_, _>>()?;
+    let _reservations: Vec<_> =
+        bindings.iter().map(|it| reserve(&it.dir)).collect::<Result<_, _>>()?;
     let writable = !args.outputs.is_empty();
-    let connection = args.connect.open(Use { writable, write_back: writable, events: true }).await?;
+    let connection =
+        args.connect.open(Use { writable, write_back: writable, events: true }).await?;
     match stage(&args, &bindings, &connection.collections).await {
         Ok(staged) => run_staged(&args, &staged, connection).await.map(ExitCode::from),
         Err(error) => connection.close().await.and(Err(error)),
@@ -152,7 +154,11 @@ fn reserve(dir: &Path) -> anyhow::Result<File> {
 }
 
 /// No collection is made unless all the others are in order.
-async fn stage(args: &Args, bindings: &[&Binding], all: &Collections) -> anyhow::Result<Vec<Staged>> {
+async fn stage(
+    args: &Args,
+    bindings: &[&Binding],
+    all: &Collections,
+) -> anyhow::Result<Vec<Staged>> {
     let existing = bindings.iter().map(|binding| async {
         match &binding.wanted {
             Wanted::Input(id) => all.open(id).await.map(drop),
@@ -195,7 +201,9 @@ async fn run_staged(args: &Args, staged: &[Staged], connection: Connection) -> a
     match stored.and_then(|stored| closed.map(|()| stored)) {
         Ok(outputs) => print(args, &outputs, status),
         Err(error) => {
-            eprintln!("keepfs: the command's status was {status}, but its output is not all stored: {error:#}");
+            eprintln!(
+                "keepfs: the command's status was {status}, but its output is not all stored: {error:#}"
+            );
             return Ok(NOT_STORED);
         }
     }

@@ -38,7 +38,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     if !addresses.is_empty() {
-        ensure!(args.connect.cache_dir()?.is_some(), "there is no disk cache to fill: pass --disk-cache");
+        ensure!(
+            args.connect.cache_dir()?.is_some(),
+            "there is no disk cache to fill: pass --disk-cache"
+        );
         let connection = args.connect.open(Use::default()).await?;
         let fetched = fetch(&connection.collections, &addresses).await;
         fetched.and(connection.close().await)?;
@@ -51,15 +54,25 @@ async fn fetch(collections: &Collections, addresses: &[&Address]) -> anyhow::Res
     for address in addresses {
         let tree = collections.open(&address.id).await?.tree().await?;
         let node = tree.get(&address.path);
-        node.with_context(|| format!("{address}: no such file or directory"))?.walk("", &mut |_, node| {
-            let extents = node.as_file().into_iter().flat_map(|file| file.extents.iter());
-            blocks.extend(extents.map(|extent| (extent.block.id(), extent.block.clone())));
-        });
+        node.with_context(|| format!("{address}: no such file or directory"))?.walk(
+            "",
+            &mut |_, node| {
+                let extents = node.as_file().into_iter().flat_map(|file| file.extents.iter());
+                blocks.extend(extents.map(|extent| (extent.block.id(), extent.block.clone())));
+            },
+        );
     }
     let (count, bytes) = (blocks.len(), blocks.keys().map(|id| u64::from(id.size)).sum());
+    let room = collections.blocks().cache_size();
+    ensure!(
+        bytes <= room,
+        "{} do not fit in a cache of {}: raise --file-cache, here and for the jobs",
+        ByteSize(bytes),
+        ByteSize(room)
+    );
     let bar = &progress::bar(bytes);
     let fetches = stream::iter(blocks).map(|(id, block)| async move {
-        collections.blocks().warm(&block).await.map(|()| bar.inc(id.size.into()))
+        collections.blocks().warm(&block).await.map(|_| bar.inc(id.size.into()))
     });
     let fetched: Result<(), _> = fetches.buffer_unordered(AT_ONCE).try_collect().await;
     bar.finish_and_clear();

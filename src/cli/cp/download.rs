@@ -5,15 +5,14 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use bytes::BytesMut;
+
 use parking_lot::Mutex;
 
-use super::compare::same_bytes;
 use super::entries::Entry;
-use super::local::{LastDir, Partial, Root, read_at, set_meta};
-use super::transfer::Transfer;
-use crate::blocks::{Content, Reader};
-use crate::manifest::{Extent, Extents, MAX_BLOCK_SIZE};
+use super::local::{Partial, Root, read_at, set_meta};
+use super::transfer::{Thread, Transfer};
+
+use crate::manifest::{Extent, Extents, MAX_BLOCK_SIZE, path};
 
 /// So many small files of one block make a job, so that the threads share a block of many.
 const BUNDLE: usize = 1000;
@@ -36,24 +35,17 @@ struct State<'a> {
     has_failed: bool,
 }
 
-#[derive(Default)]
-struct Thread {
-    last_dir: LastDir,
-    buffer: BytesMut,
-}
-
 struct Download<'a> {
     transfer: &'a Transfer,
     root: &'a Root,
-    reader: Reader,
 }
 
 pub fn run(transfer: &Transfer, root: &Root, entries: &[Entry]) {
-    let download = Download { transfer, root, reader: transfer.blocks.reader() };
+    let download = Download { transfer, root };
     let (mut dirs, mut files, mut last_dir) = (Vec::new(), Vec::new(), None);
     let mut blocked = None;
     for entry in entries {
-        if blocked.is_some_and(|dir| crate::manifest::path::beneath(&entry.path, dir).is_some()) {
+        if blocked.is_some_and(|dir| path::beneath(&entry.path, dir).is_some()) {
             continue;
         } else if !entry.is_dir() {
             files.push(entry);
@@ -95,7 +87,7 @@ pub fn run(transfer: &Transfer, root: &Root, entries: &[Entry]) {
 /// Cuts a file between extents, so that no two pieces need the same block.
 fn pieces(entry: &Entry) -> Vec<(u64, Extents)> {
     let (mut pieces, mut offset) = (Vec::<(u64, Extents)>::new(), 0);
-    for extent in entry.stored().into_iter().flat_map(|extents| extents.iter().cloned()) {
+    for extent in entry.extents().iter().cloned() {
         let end = offset + u64::from(extent.len);
         match pieces.last_mut() {
             Some((start, piece)) if end - *start <= MAX_BLOCK_SIZE as u64 => piece.push(extent),
@@ -117,12 +109,15 @@ fn piece_jobs(entry: &Entry) -> impl Iterator<Item = Job<'_>> {
 fn bundle_jobs(files: Vec<&Entry>) -> Vec<Job<'_>> {
     let (mut groups, mut group_of_block) = (Vec::new(), HashMap::new());
     for entry in files {
-        let block = entry.stored().and_then(|it| it.first()).map(|first| first.block.id());
+        let block = entry.extents().first().map(|first| first.block.id());
         let group = *group_of_block.entry(block).or_insert_with(|| {
             groups.push(Vec::new());
             groups.len() - 1
         });
         groups[group].push(entry);
+    }
+    for group in &mut groups {
+        group.sort_by_key(|entry| entry.extents().first().map(|first| first.offset));
     }
     groups.iter().flat_map(|group| group.chunks(BUNDLE)).map(|it| Job::Files(it.to_vec())).collect()
 }
@@ -142,7 +137,7 @@ impl<'a> Download<'a> {
     ) -> anyhow::Result<bool> {
         let len = stored.iter().map(|extent| extent.len as usize).sum();
         let local = read_at(file, offset, len, &mut thread.buffer)?;
-        self.transfer.wait(same_bytes(&self.reader, local, stored))
+        self.transfer.wait(thread.fetcher.is_same(local, stored))
     }
 
     /// The large files that are not there yet.
@@ -183,10 +178,9 @@ impl<'a> Download<'a> {
 
     fn small(&self, entry: &Entry, thread: &mut Thread) -> anyhow::Result<()> {
         let (slot, len) = (self.root.slot(&entry.path, &mut thread.last_dir)?, entry.len());
-        let content = entry.content();
-        let fetch = || self.transfer.wait(self.reader.read(&content, 0, len as usize));
+        let fetch = |thread: &mut Thread| self.transfer.wait(thread.fetcher.read(entry.extents()));
         if entry.is_link {
-            let target = fetch()?.concat();
+            let target = fetch(thread)?.concat();
             ensure!(!target.contains(&0), "the target of the symlink has a NUL in it");
             match slot.make_link(&target, &entry.meta)? {
                 true => self.transfer.count_copied(len),
@@ -194,12 +188,12 @@ impl<'a> Download<'a> {
             }
             return Ok(());
         }
-        if let (Some(file), Some(stored)) = (slot.existing(len)?, entry.stored())
-            && self.holds(&file, 0, stored, thread)?
+        if let Some(file) = slot.existing(len)?
+            && self.holds(&file, 0, entry.extents(), thread)?
         {
             return self.keep(entry, &file);
         }
-        let (chunks, partial) = (fetch()?, slot.partial(&entry.meta)?);
+        let (chunks, partial) = (fetch(thread)?, slot.partial(&entry.meta)?);
         partial.write(0, &chunks)?;
         self.finish(entry, &partial)
     }
@@ -225,9 +219,7 @@ impl<'a> Download<'a> {
         if offset + len > partial.inherited
             || !self.holds(&partial.file, offset, extents, thread)?
         {
-            let content = Content::from(extents);
-            partial
-                .write(offset, &self.transfer.wait(self.reader.read(&content, 0, len as usize))?)?;
+            partial.write(offset, &self.transfer.wait(thread.fetcher.read(extents))?)?;
         }
         let mut state = large.state.lock();
         state.pieces_left -= 1;

@@ -12,11 +12,11 @@ use walkdir::WalkDir;
 
 use super::local::is_partial_name;
 use super::transfer::Transfer;
-use crate::blocks::Content;
+
 use crate::cli::place::Place;
 use crate::commit::{Collections, is_reserved_name};
 use crate::fs::SYMLINK_SUFFIX;
-use crate::manifest::{Dir, Extents, Meta, Node, RECORD_FILE, path};
+use crate::manifest::{Dir, Extent, Extents, Meta, Node, RECORD_FILE, path};
 
 pub struct Entry {
     /// Where it goes. For a symlink this lacks the suffix that it has in a collection.
@@ -47,15 +47,12 @@ impl Entry {
         matches!(self.data, Data::Dir)
     }
 
-    pub fn stored(&self) -> Option<&Extents> {
+    /// None for what is local.
+    pub fn extents(&self) -> &[Extent] {
         match &self.data {
-            Data::Stored(extents) => Some(extents),
-            _ => None,
+            Data::Stored(extents) => extents,
+            _ => &[],
         }
-    }
-
-    pub fn content(&self) -> Content {
-        self.stored().map(Content::from).unwrap_or_default()
     }
 }
 

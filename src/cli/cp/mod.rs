@@ -3,9 +3,10 @@
 //! A copy compares bytes to tell what is already there, so running it again finishes it.
 
 mod blocks_sent;
-mod compare;
+
 mod download;
 mod entries;
+mod fetcher;
 mod local;
 mod transfer;
 mod upload;
@@ -61,7 +62,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         !is_download || !args.sources.iter().any(|source| matches!(source, Place::Local(_))),
         "a source and the destination are both local: write a collection as keep:ID/path"
     );
-    let connection = args.connect.open(Use { writable: !is_download, ..Use::default() }).await?;
+    let connection =
+        args.connect.open(Use { writable: !is_download, one_pass: true, ..Use::default() }).await?;
     let collections = connection.collections.clone();
     let outcome = async {
         let mut sources = Vec::new();
@@ -101,9 +103,8 @@ async fn copy_in(
     let target = Target::new(&to.path, names_container(&to.spelling), is_dir, sources);
     supervise(args, collections, |transfer| {
         let entries = entries::list(sources, &target, args.dereference, transfer);
-        let (tree, placement, reader) = (&tree, &placement, transfer.blocks.reader());
-        Upload { transfer, collections, collection: &collection, tree, placement, reader }
-            .run(&entries);
+        let (tree, placement) = (&tree, &placement);
+        Upload { transfer, collections, collection: &collection, tree, placement }.run(&entries);
     })
     .await
 }

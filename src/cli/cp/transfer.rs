@@ -4,17 +4,28 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use bytes::BytesMut;
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressDrawTarget};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use super::fetcher::Fetcher;
+use super::local::LastDir;
 use crate::blocks::Blocks;
 use crate::cli::progress;
+use crate::manifest::MAX_BLOCK_SIZE;
 
-/// Enough blocks at once to fill the lanes of the MD5 kernel, and a fast network.
-pub const THREADS: usize = 8;
+/// More blocks than this do not move at once anyway.
+const MOST_THREADS: u64 = 16;
+
+/// What a thread keeps from one job to the next.
+pub struct Thread {
+    pub fetcher: Fetcher,
+    pub buffer: BytesMut,
+    pub last_dir: LastDir,
+}
 
 pub struct Transfer {
     pub blocks: Blocks,
@@ -51,20 +62,22 @@ impl Transfer {
         }
     }
 
-    /// Shares out the jobs in their order. Each thread has a state of its own.
-    pub fn in_parallel<Job: Send, State: Default>(
-        &self,
-        jobs: Vec<Job>,
-        work: impl Fn(&mut State, Job) + Sync,
-    ) {
-        let threads = jobs.len().min(THREADS);
+    /// Each works on up to a block.
+    pub fn threads(&self) -> u64 {
+        (self.blocks.stats().memory_budget / MAX_BLOCK_SIZE as u64).clamp(1, MOST_THREADS)
+    }
+
+    /// Shares out the jobs in their order.
+    pub fn in_parallel<Job: Send>(&self, jobs: Vec<Job>, work: impl Fn(&mut Thread, Job) + Sync) {
+        let threads = jobs.len().min(self.threads() as usize);
         let jobs = Mutex::new(jobs.into_iter());
         let next = || jobs.lock().next().filter(|_| !self.stop.is_cancelled());
         std::thread::scope(|scope| {
             for _ in 0..threads {
                 scope.spawn(|| {
-                    let (_runtime, mut state) = (self.runtime.enter(), State::default());
-                    std::iter::from_fn(next).for_each(|job| work(&mut state, job));
+                    let fetcher = Fetcher::new(self.blocks.clone());
+                    let mut thread = Thread { fetcher, buffer: BytesMut::new(), last_dir: None };
+                    std::iter::from_fn(next).for_each(|job| work(&mut thread, job));
                 });
             }
         });

@@ -8,12 +8,12 @@ use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 
 use super::blocks_sent::BlocksSent;
-use super::compare::{is_whole_block, same_bytes};
 use super::entries::{Data, Entry, mtime_of};
+use super::fetcher::is_whole_block;
 use super::local::read_at;
-use super::transfer::{THREADS, Transfer};
+use super::transfer::{Thread, Transfer};
 use crate::arvados::Placement;
-use crate::blocks::{Content, Reader};
+use crate::blocks::Content;
 use crate::commit::{Base, Change, Collection, Collections, Lineage};
 use crate::fs::SYMLINK_SUFFIX;
 use crate::manifest::{Dir, Extents, MAX_BLOCK_SIZE, Node};
@@ -43,7 +43,6 @@ pub struct Upload<'a> {
     /// The destination when the copy began. A file that has changed since is a clash.
     pub tree: &'a Dir,
     pub placement: &'a Placement,
-    pub reader: Reader,
 }
 
 /// Its path in a collection, and the path that it would have as the other of file and symlink.
@@ -53,7 +52,7 @@ fn stored_paths(entry: &Entry) -> (String, String) {
 }
 
 fn local_len(entry: &Entry) -> u64 {
-    if entry.stored().is_some() { 0 } else { entry.len() }
+    if matches!(entry.data, Data::Stored(_)) { 0 } else { entry.len() }
 }
 
 impl Upload<'_> {
@@ -65,11 +64,11 @@ impl Upload<'_> {
         let (large, small): (Vec<_>, Vec<_>) = files.iter().partition(|it| local_len(it) > BLOCK);
 
         let mut jobs: Vec<_> = large.into_iter().flat_map(|entry| self.piece_jobs(entry)).collect();
-        jobs.extend(bundles(&small).map(Job::Entries));
-        transfer.in_parallel(jobs, |buffer: &mut BytesMut, job| match job {
-            Job::Entries(entries) => drop(transfer.check(self.bundle(entries, buffer))),
+        jobs.extend(bundles(&small, transfer.threads()).map(Job::Entries));
+        transfer.in_parallel(jobs, |thread, job| match job {
+            Job::Entries(entries) => drop(transfer.check(self.bundle(entries, thread))),
             Job::Piece(large, number) => {
-                if transfer.check(self.piece(&large, number, buffer)).is_none() {
+                if transfer.check(self.piece(&large, number, thread)).is_none() {
                     *large.pieces.lock() = None;
                 }
             }
@@ -104,12 +103,12 @@ impl Upload<'_> {
         (0..count).map(move |number| Job::Piece(large.clone(), number))
     }
 
-    fn bundle(&self, entries: &[&Entry], buffer: &mut BytesMut) -> anyhow::Result<()> {
+    fn bundle(&self, entries: &[&Entry], thread: &mut Thread) -> anyhow::Result<()> {
         let total = |len: fn(&Entry) -> u64| entries.iter().map(|entry| len(entry)).sum::<u64>();
-        buffer.reserve(total(local_len) as usize);
+        thread.buffer.reserve(total(local_len) as usize);
         let mut contents = Vec::new();
         for entry in entries.iter().take_while(|_| !self.transfer.stop.is_cancelled()) {
-            let content = self.transfer.check(self.content(entry, buffer));
+            let content = self.transfer.check(self.content(entry, thread));
             contents.extend(content.map(|content| (*entry, content)));
         }
         self.store(&contents.iter().map(|(_, content)| content).collect::<Vec<_>>())?;
@@ -118,33 +117,38 @@ impl Upload<'_> {
     }
 
     /// What the collection holds already, if that is the same.
-    fn content(&self, entry: &Entry, buffer: &mut BytesMut) -> anyhow::Result<Content> {
-        if entry.stored().is_some() {
-            return Ok(entry.content());
+    fn content(&self, entry: &Entry, thread: &mut Thread) -> anyhow::Result<Content> {
+        if let Data::Stored(extents) = &entry.data {
+            return Ok(extents.into());
         }
-        let bytes = read(entry, 0, buffer)?;
+        let bytes = read(entry, 0, &mut thread.buffer)?;
         Ok(match self.seen(entry) {
-            Some(seen) if self.is_same(&bytes, seen)? => seen.into(),
+            Some(seen) if self.is_same(&bytes, seen, thread)? => seen.into(),
             _ => bytes.into(),
         })
     }
 
-    fn is_same(&self, bytes: &Bytes, stored: &Extents) -> anyhow::Result<bool> {
-        self.transfer.wait(same_bytes(&self.reader, bytes.clone(), stored))
+    fn is_same(
+        &self,
+        bytes: &Bytes,
+        stored: &Extents,
+        thread: &mut Thread,
+    ) -> anyhow::Result<bool> {
+        self.transfer.wait(thread.fetcher.is_same(bytes.clone(), stored))
     }
 
     fn store(&self, contents: &[&Content]) -> anyhow::Result<()> {
         self.transfer.wait(self.transfer.blocks.store(contents, self.placement))
     }
 
-    fn piece(&self, large: &Large, number: usize, buffer: &mut BytesMut) -> anyhow::Result<()> {
+    fn piece(&self, large: &Large, number: usize, thread: &mut Thread) -> anyhow::Result<()> {
         if large.pieces.lock().is_none() {
             return Ok(());
         }
         let offset = number as u64 * BLOCK;
-        let bytes = read(large.entry, offset, buffer)?;
+        let bytes = read(large.entry, offset, &mut thread.buffer)?;
         self.transfer.advance(bytes.len() as u64);
-        let extents = self.stored_piece(large, offset, bytes)?;
+        let extents = self.stored_piece(large, offset, bytes, thread)?;
         let whole: Option<Extents> = large.pieces.lock().as_mut().and_then(|pieces| {
             pieces[number] = Some(extents);
             let is_whole = pieces.iter().rev().all(Option::is_some);
@@ -158,7 +162,13 @@ impl Upload<'_> {
     }
 
     /// Sends a piece, unless the file that it replaces or an interrupted copy has the same bytes.
-    fn stored_piece(&self, large: &Large, offset: u64, bytes: Bytes) -> anyhow::Result<Extents> {
+    fn stored_piece(
+        &self,
+        large: &Large,
+        offset: u64,
+        bytes: Bytes,
+        thread: &mut Thread,
+    ) -> anyhow::Result<Extents> {
         let replaced = self.seen(large.entry).and_then(|seen| {
             let there = Content::from(seen).slice(offset..offset + bytes.len() as u64).extents()?;
             // Fetching blocks to compare them pays only if the whole file may be the same.
@@ -166,7 +176,7 @@ impl Upload<'_> {
         });
         let sent = large.sent.at(offset).map(|extent| Extents::from_iter([extent]));
         for candidate in [sent, replaced].into_iter().flatten() {
-            if self.is_same(&bytes, &candidate)? {
+            if self.is_same(&bytes, &candidate, thread)? {
                 return Ok(candidate);
             }
         }
@@ -247,9 +257,12 @@ impl Upload<'_> {
 }
 
 /// Blocks are smaller than they might be if that gives every thread one.
-fn bundles<'a>(mut entries: &'a [&'a Entry]) -> impl Iterator<Item = &'a [&'a Entry]> {
+fn bundles<'a>(
+    mut entries: &'a [&'a Entry],
+    threads: u64,
+) -> impl Iterator<Item = &'a [&'a Entry]> {
     let total: u64 = entries.iter().map(|entry| local_len(entry)).sum();
-    let limit = (total / THREADS as u64).clamp(BLOCK / 4, BLOCK);
+    let limit = (total / threads).clamp(BLOCK / 4, BLOCK);
     std::iter::from_fn(move || {
         let mut bytes = 0;
         let fitting = entries.iter().take(BUNDLE).take_while(|entry| {

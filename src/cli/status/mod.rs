@@ -24,10 +24,6 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Print every counter in Prometheus's text format
-    #[arg(long, conflicts_with_all = ["json", "watch"])]
-    prometheus: bool,
-
     /// Any directory in the mount
     dir: PathBuf,
 }
@@ -39,8 +35,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let status = read(&args.dir)?;
         let text = if args.json {
             serde_json::to_string(&status)? + "\n"
-        } else if args.prometheus {
-            metrics::text(status.clone())
         } else {
             describe(&status, earlier.as_ref().map(|(at, status)| (at.elapsed(), status)))
         };
@@ -95,7 +89,16 @@ fn describe(now: &Status, earlier: Option<(Duration, &Status)>) -> String {
         ("Written", flow(|it| it.bytes_written)),
         ("From Keep", flow(|it| it.blocks.bytes_received)),
         ("To Keep", flow(|it| it.blocks.bytes_sent)),
-        ("Cache", format!("{} hits, {} misses", blocks.hits, blocks.misses)),
+        ("Cache", format!("{} hits, {} misses", blocks.cache_hits, blocks.cache_misses)),
+        (
+            "Memory",
+            format!(
+                "{} unstored, {} cached, of {}",
+                ByteSize(blocks.dirty_bytes),
+                ByteSize(blocks.cached_bytes),
+                ByteSize(blocks.memory_budget)
+            ),
+        ),
         ("Conflicts", with_last(commits.conflicts, &commits.last_conflict)),
         ("Errors", with_last(commits.errors, &commits.last_error)),
     ];
