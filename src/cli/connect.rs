@@ -13,6 +13,8 @@ use crate::commit::{self, Collections, OnConflict, PutMode};
 use crate::server::Embedded;
 use crate::tokens::{self, Tokens};
 
+const DEFAULT_DISK_CACHE: u64 = 8 << 30;
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct Connect {
     /// Use the store in this directory, which is made if need be, in place of a cluster
@@ -23,7 +25,7 @@ pub struct Connect {
     #[arg(long, value_name = "N", default_value_t = 10)]
     retries: u32,
 
-    /// The memory for file data, read and written [default: 512MiB]
+    /// The memory for file data, read and written [default: 384MiB]
     #[arg(long, value_name = "BYTES", value_parser = values::bytes, help_heading = "Caches")]
     memory: Option<u64>,
 
@@ -35,11 +37,11 @@ pub struct Connect {
     #[arg(long, help_heading = "Caches")]
     ram_cache: bool,
 
-    /// Where the disk cache is [default: ~/.cache/arvados/keep]
+    /// Where the disk cache is [default: ~/.cache/keepfs]
     #[arg(long, value_name = "DIR", value_parser = values::path, help_heading = "Caches")]
     disk_cache_dir: Option<PathBuf>,
 
-    /// The size of the disk cache; with --ram-cache, the same as --memory [default: 0, automatic]
+    /// The size of the disk cache; with --ram-cache, the same as --memory [default, or 0: 8GiB]
     #[arg(long, value_name = "BYTES", value_parser = values::bytes, help_heading = "Caches")]
     file_cache: Option<u64>,
 
@@ -84,7 +86,7 @@ impl Connect {
             None => None,
         };
         let settings = match &embedded {
-            Some(embedded) => embedded.settings().clone(),
+            Some(embedded) => embedded.settings(),
             None => Settings::load()?,
         };
         let api = Api::connect(&settings, self.retries).await?;
@@ -109,10 +111,10 @@ impl Connect {
 
     fn block_options(&self) -> anyhow::Result<blocks::Options> {
         let file_cache = self.file_cache.filter(|size| *size > 0);
-        let disk_cache = self.cache_dir()?.map(|dir| DiskCache { dir, size: file_cache });
+        let size = file_cache.unwrap_or(DEFAULT_DISK_CACHE);
+        let disk_cache = self.cache_dir()?.map(|dir| DiskCache { dir, size });
         let memory = self.memory.or(file_cache.filter(|_| disk_cache.is_none()));
-        let memory = memory.map_or(blocks::Options::default().memory, |bytes| bytes as usize);
-        Ok(blocks::Options { memory, disk_cache })
+        Ok(blocks::Options { memory: memory.unwrap_or(blocks::Options::DEFAULT_MEMORY), disk_cache })
     }
 
     /// A local store's blocks are on this host's disk already.
@@ -121,19 +123,15 @@ impl Connect {
         if self.ram_cache || (self.local.is_some() && !is_asked_for) {
             return Ok(None);
         }
-        Ok(Some(match (self.disk_cache_dir.clone(), directory_in("CACHE_DIRECTORY")) {
-            (Some(dir), _) => dir,
-            (None, Some(of_service)) => of_service.join("keep"),
-            (None, None) => user_dir("XDG_CACHE_HOME", ".cache")?.join("arvados/keep"),
-        }))
+        let given = self.disk_cache_dir.clone().or_else(|| directory_in("CACHE_DIRECTORY"));
+        given.map_or_else(|| user_dir("XDG_CACHE_HOME", ".cache"), Ok).map(Some)
     }
 }
 
 impl Connection {
     /// Waits for every commit, gives up the tokens, and stops the embedded server.
     pub async fn close(self) -> anyhow::Result<()> {
-        let settled = self.collections.settle().await;
-        self.collections.tokens().close().await;
+        let settled = self.collections.finish().await;
         if let Some(embedded) = self.embedded {
             embedded.stop().await;
         }
@@ -143,12 +141,13 @@ impl Connection {
 
 /// Holds journals, rejected files and the log of detached mounts.
 pub fn state_dir() -> anyhow::Result<PathBuf> {
-    Ok(user_dir("XDG_STATE_HOME", ".local/state")?.join("keepfs"))
+    user_dir("XDG_STATE_HOME", ".local/state")
 }
 
 fn user_dir(variable: &str, in_home: &str) -> anyhow::Result<PathBuf> {
     let dir = directory_in(variable).or_else(|| Some(env::home_dir()?.join(in_home)));
-    dir.with_context(|| format!("this user has no home directory: set {variable}"))
+    let dir = dir.with_context(|| format!("this user has no home directory: set {variable}"))?;
+    Ok(dir.join("keepfs"))
 }
 
 fn directory_in(variable: &str) -> Option<PathBuf> {

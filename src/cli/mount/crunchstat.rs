@@ -45,7 +45,7 @@ fn lines(status: &Status) -> Vec<Line> {
     let mut lines = vec![
         counts("keepcalls", [("put", blocks.puts), ("get", blocks.gets)]),
         counts("net:keep0", [("tx", blocks.bytes_sent), ("rx", blocks.bytes_received)]),
-        counts("keepcache", [("hit", blocks.hits), ("miss", blocks.misses)]),
+        counts("keepcache", [("hit", blocks.cache_hits), ("miss", blocks.cache_misses)]),
         counts("blkio:0:0", [("write", status.bytes_written), ("read", status.bytes_read)]),
         counts("fuseops", [("write", calls("write").0), ("read", calls("read").0)]),
     ];

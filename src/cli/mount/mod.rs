@@ -21,8 +21,8 @@ use sd_notify::NotifyState;
 pub use args::Args;
 use detach::{Caller, Side};
 
-use super::connect::{self, Connection, Use};
-use super::{child, logging, mounts, status, unmount};
+use super::connect::{self, Connect, Connection, Use};
+use super::{child, logging, mounts, signals, status, unmount};
 use crate::fs::Fs;
 use crate::fs::views::{self, Views};
 use crate::fuse;
@@ -44,7 +44,9 @@ pub fn run(args: &Args, name: Name) -> anyhow::Result<ExitCode> {
         unmount::clear(&dir, life.unmount_all, args.subtype.as_deref(), life.unmount_timeout)?;
         return Ok(ExitCode::SUCCESS);
     }
-    check(args, &dir)?;
+    args.layout.check()?;
+    ensure!(args.is_writable() || !args.write_back, "--write-back needs --read-write");
+    check_hides_nothing(&args.connect, &dir)?;
     let caller = match life.foreground || !command.is_empty() {
         true => None,
         // SAFETY: no thread has been started yet.
@@ -66,12 +68,11 @@ pub fn run(args: &Args, name: Name) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn check(args: &Args, dir: &Path) -> anyhow::Result<()> {
-    args.layout.check()?;
-    ensure!(args.is_writable() || !args.write_back, "--write-back needs --read-write");
+/// A mount that needs a file beneath itself would wait for itself.
+pub fn check_hides_nothing(connect: &Connect, dir: &Path) -> anyhow::Result<()> {
     let own_dirs = [
-        ("store", args.connect.local.clone()),
-        ("disk cache", args.connect.cache_dir()?),
+        ("store", connect.local.clone()),
+        ("disk cache", connect.cache_dir()?),
         ("state directory", Some(connect::state_dir()?)),
     ];
     for (what, own) in own_dirs.into_iter().filter_map(|(what, own)| Some((what, own?))) {
@@ -186,7 +187,7 @@ async fn execute(
             }
             Some(signal) = signals.next() => {
                 let pid = child.id().and_then(|pid| Pid::from_raw(pid as i32));
-                if let Some(pid) = pid.filter(|_| !child::is_from_terminal(signal)) {
+                if let Some(pid) = pid.filter(|_| !signals::is_from_terminal(signal)) {
                     kill_process(pid, signal).ok();
                 }
             }
