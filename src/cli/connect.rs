@@ -71,6 +71,8 @@ pub struct Use {
     pub writable: bool,
     pub write_back: bool,
     pub events: bool,
+    /// Each block passes once, so a disk cache would only cost a second write.
+    pub one_pass: bool,
 }
 
 pub struct Connection {
@@ -102,25 +104,29 @@ impl Connect {
             tree_cache: self.directory_cache as usize,
             state_dir: state_dir()?,
         };
-        let blocks = Blocks::new(Keep::new(&api, &settings), self.block_options()?);
+        let blocks = Blocks::new(Keep::new(&api, &settings), self.block_options(purpose)?);
         let tokens = Tokens::new(&api, &self.tokens)?;
         let events = purpose.events.then(|| Events::start(&api));
         let collections = Collections::new(api, blocks, tokens, events, options);
         Ok(Connection { collections, embedded })
     }
 
-    fn block_options(&self) -> anyhow::Result<blocks::Options> {
+    fn block_options(&self, purpose: Use) -> anyhow::Result<blocks::Options> {
         let file_cache = self.file_cache.filter(|size| *size > 0);
         let size = file_cache.unwrap_or(DEFAULT_DISK_CACHE);
-        let disk_cache = self.cache_dir()?.map(|dir| DiskCache { dir, size });
+        let disk_cache = self.cache_dir()?.filter(|_| !purpose.one_pass || self.asks_for_disk_cache());
+        let disk_cache = disk_cache.map(|dir| DiskCache { dir, size });
         let memory = self.memory.or(file_cache.filter(|_| disk_cache.is_none()));
         Ok(blocks::Options { memory: memory.unwrap_or(blocks::Options::DEFAULT_MEMORY), disk_cache })
     }
 
+    fn asks_for_disk_cache(&self) -> bool {
+        self.disk_cache || self.disk_cache_dir.is_some()
+    }
+
     /// A local store's blocks are on this host's disk already.
     pub fn cache_dir(&self) -> anyhow::Result<Option<PathBuf>> {
-        let is_asked_for = self.disk_cache || self.disk_cache_dir.is_some();
-        if self.ram_cache || (self.local.is_some() && !is_asked_for) {
+        if self.ram_cache || (self.local.is_some() && !self.asks_for_disk_cache()) {
             return Ok(None);
         }
         let given = self.disk_cache_dir.clone().or_else(|| directory_in("CACHE_DIRECTORY"));

@@ -60,6 +60,7 @@ pub fn run(args: &Args, name: Name) -> anyhow::Result<ExitCode> {
             writable: args.is_writable(),
             write_back: args.write_back,
             events: !args.disable_event_listening,
+            one_pass: false,
         };
         let connection = args.connect.open(purpose).await?;
         let served = serve(args, name, &connection, &dir, command, caller).await;
