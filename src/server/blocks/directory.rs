@@ -1,0 +1,151 @@
+//! Blocks as files. One is written under another name, synced, and then renamed.
+
+use std::fs::{self, File};
+use std::io::{self, IoSlice, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+
+use super::Chunks;
+use crate::server::store::{make_private_dir, sync_dir};
+use crate::server::{Error, Result};
+
+/// Enough to make a hand-off between threads cheap, and little enough to stay in the CPU's cache.
+const PIECE: usize = 1 << 20;
+const INCOMING: &str = "incoming";
+/// An upload that stalls ends much sooner.
+const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+
+pub struct Directory(pub PathBuf);
+
+pub struct NewFile<'a> {
+    root: &'a Path,
+    file: Option<NamedTempFile>,
+    waiting: Vec<Bytes>,
+    waiting_bytes: usize,
+}
+
+fn unless_absent<T>(outcome: io::Result<T>, path: &Path) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some).map_err(Error::at(path)),
+    }
+}
+
+/// The next piece of `file`, and the file again unless that was the last.
+fn read_piece(file: File, path: &Path) -> Result<(Bytes, Option<File>)> {
+    let mut piece = Vec::with_capacity(PIECE);
+    let read = rustix::io::retry_on_intr(|| {
+        rustix::io::read(&file, rustix::buffer::spare_capacity(&mut piece))
+    });
+    let has_more = read.map_err(io::Error::from).map_err(Error::at(path))? > 0;
+    Ok((piece.into(), has_more.then_some(file)))
+}
+
+impl Directory {
+    pub fn new_file(&self) -> NewFile<'_> {
+        NewFile { root: &self.0, file: None, waiting: Vec::new(), waiting_bytes: 0 }
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Chunks>> {
+        let path = self.0.join(name);
+        let opened = spawn_blocking(move || {
+            let file = unless_absent(File::open(&path), &path)?;
+            file.map(|file| Ok::<_, Error>((read_piece(file, &path)?, path))).transpose()
+        });
+        let Some(((first, file), path)) = opened.await?? else { return Ok(None) };
+        let rest = stream::try_unfold((file, path), |(file, path)| async move {
+            let Some(file) = file else { return Ok(None) };
+            let read = spawn_blocking(move || (read_piece(file, &path), path));
+            let (read, path) = read.await?;
+            read.map(|(piece, file)| Some((piece, (file, path))))
+        });
+        Ok(Some(stream::iter([Ok(first)]).chain(rest).boxed()))
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        let path = self.0.join(name);
+        unless_absent(tokio::fs::remove_file(&path).await, &path).map(drop)
+    }
+
+    pub async fn tidy(&self) -> Result<()> {
+        let incoming = self.0.join(INCOMING);
+        spawn_blocking(move || {
+            for entry in unless_absent(fs::read_dir(&incoming), &incoming)?.into_iter().flatten() {
+                let path = entry.map_err(Error::at(&incoming))?.path();
+                let age = || fs::metadata(&path).ok()?.modified().ok()?.elapsed().ok();
+                if age() > Some(ABANDONED_AFTER) {
+                    unless_absent(fs::remove_file(&path), &path)?;
+                }
+            }
+            Ok(())
+        })
+        .await?
+    }
+
+    pub async fn space(&self) -> Result<(u64, u64)> {
+        let root = self.0.clone();
+        let stats = spawn_blocking(move || rustix::fs::statvfs(&root)).await?;
+        let stats = stats.map_err(io::Error::from).map_err(Error::at(&self.0))?;
+        Ok((stats.f_blocks * stats.f_frsize, stats.f_bavail * stats.f_frsize))
+    }
+}
+
+impl NewFile<'_> {
+    pub async fn write(&mut self, chunk: Bytes) -> Result<()> {
+        self.waiting_bytes += chunk.len();
+        self.waiting.push(chunk);
+        if self.waiting_bytes >= PIECE { self.write_out(false).await } else { Ok(()) }
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        self.write_out(true).await
+    }
+
+    async fn write_out(&mut self, is_last: bool) -> Result<()> {
+        let (file, chunks) = (self.file.take(), std::mem::take(&mut self.waiting));
+        self.waiting_bytes = 0;
+        let incoming = self.root.join(INCOMING);
+        let written = spawn_blocking(move || {
+            let mut file = match file {
+                Some(file) => file,
+                None => {
+                    make_private_dir(&incoming)?;
+                    NamedTempFile::new_in(&incoming).map_err(Error::at(&incoming))?
+                }
+            };
+            write_all(file.as_file_mut(), &chunks)
+                .and_then(|()| if is_last { file.as_file().sync_data() } else { Ok(()) })
+                .map_err(Error::at(&incoming))?;
+            Ok::<_, Error>(file)
+        });
+        self.file = Some(written.await??);
+        Ok(())
+    }
+
+    /// Call after [`NewFile::flush`].
+    pub async fn publish(self, name: &str) -> Result<()> {
+        let (file, path) = (self.file.ok_or(Error::Interrupted)?, self.root.join(name));
+        spawn_blocking(move || {
+            let parent = path.parent().unwrap_or(&path);
+            make_private_dir(parent)?;
+            file.persist(&path).map_err(|failed| Error::at(&path)(failed.error))?;
+            sync_dir(parent)
+        })
+        .await?
+    }
+}
+
+fn write_all(file: &mut File, chunks: &[Bytes]) -> io::Result<()> {
+    let mut slices: Vec<_> = chunks.iter().map(|chunk| IoSlice::new(chunk)).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        let written = file.write_vectored(rest)?;
+        IoSlice::advance_slices(&mut rest, written);
+    }
+    Ok(())
+}

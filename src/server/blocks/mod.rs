@@ -1,0 +1,159 @@
+//! Stored blocks. Each has a row, and its bytes are in the volume or, if it came with a commit, in
+//! that row.
+//!
+//! A block is checked against its MD5 when it arrives. From then on its CRC, which costs a tenth as
+//! much, finds damage, and tells it from another block with the same MD5.
+
+mod bucket;
+mod directory;
+mod volume;
+
+use axum::http::StatusCode;
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+
+pub use self::volume::Volume;
+use super::db::{Session, Sql, now, sql};
+use super::http::Incoming;
+use super::{Error, Result, Store};
+use crate::arvados::md5::Hasher;
+use crate::manifest::{BlockId, Digest};
+
+/// The most bytes of blocks that one commit may carry.
+pub const MAX_INLINE_BYTES: usize = 256 << 10;
+
+/// How far the hash may lag behind an upload.
+const HASH_BACKLOG: usize = 4 << 20;
+
+pub type Chunks = BoxStream<'static, Result<Bytes>>;
+
+/// Records that a block was stored just now. If another block has its MD5, this sets a null that
+/// the table refuses.
+fn record(id: BlockId, crc: u32, bytes: Option<&[u8]>) -> Sql {
+    sql!(
+        "INSERT INTO blocks (md5, size, crc, stored_at, bytes) VALUES (?, ?, ?, ?, ?)
+         ON CONFLICT (md5) DO UPDATE SET stored_at = excluded.stored_at,
+             bytes = coalesce(excluded.bytes, blocks.bytes),
+             crc = CASE WHEN blocks.crc = excluded.crc AND blocks.size = excluded.size
+                 THEN blocks.crc END",
+        id.md5,
+        i64::from(id.size),
+        i64::from(crc),
+        now(),
+        bytes
+    )
+}
+
+pub fn store_inline(transaction: &mut Session, id: BlockId, bytes: &[u8]) {
+    transaction.defer(record(id, crc32fast::hash(bytes), Some(bytes)));
+}
+
+/// For the error of a transaction that stores blocks.
+pub fn explain_collision(error: Error) -> Error {
+    let Error::Database(cause) = &error else { return error };
+    match cause.as_database_error() {
+        Some(cause)
+            if cause.kind() == sqlx::error::ErrorKind::NotNullViolation
+                && cause.message().contains("crc") =>
+        {
+            let message = "hash collision: a different block with this MD5 is already stored";
+            Error::Refused(StatusCode::CONFLICT, message.into())
+        }
+        _ => error,
+    }
+}
+
+impl Store {
+    /// Returns once the block is durable. `on_arrival` runs before its time is recorded, from which
+    /// garbage collection counts.
+    pub(super) async fn put_block<T>(
+        &self,
+        md5: Digest,
+        size: Option<u32>,
+        body: &mut Incoming,
+        on_arrival: impl FnOnce() -> T,
+    ) -> Result<(BlockId, T)> {
+        let mut upload = self.volume.upload(body.expected).await?;
+        let (mut hasher, mut crc) = (Hasher::default(), crc32fast::Hasher::new());
+        let mut id = BlockId { md5, size: 0 };
+        while let Some(chunk) = body.next().await? {
+            id.size += chunk.len() as u32;
+            crc.update(&chunk);
+            hasher.update(chunk.clone());
+            upload.write(chunk).await?;
+            hasher.catch_up(HASH_BACKLOG).await;
+        }
+        let (flushed, digest) = tokio::join!(upload.flush(), hasher.finish());
+        flushed?;
+        if digest != md5 || size.is_some_and(|size| size != id.size) {
+            return Err(Error::bad_request("the block does not match the hash or size in the URL"));
+        }
+        let arrived = on_arrival();
+        // The row comes first: it waits for a collector that is removing this block, and keeps
+        // later ones away.
+        self.db.execute(record(id, crc.finalize(), None)).await.map_err(explain_collision)?;
+        upload.publish(md5).await?;
+        Ok((id, arrived))
+    }
+
+    /// A damaged block ends in an error in place of its last chunk.
+    pub(super) async fn read_block(&self, id: BlockId) -> Result<Chunks> {
+        if id == BlockId::EMPTY {
+            return Ok(stream::empty().boxed());
+        }
+        let absent = || Error::Refused(StatusCode::NOT_FOUND, format!("block {id} is not stored"));
+        let select = sql!(
+            "SELECT crc, bytes FROM blocks WHERE md5 = ? AND size = ?",
+            id.md5,
+            i64::from(id.size)
+        );
+        let row = self.db.query().fetch_optional(select).await?.ok_or_else(absent)?;
+        let chunks = match row.get::<Option<Vec<u8>>>(1)? {
+            Some(bytes) => stream::iter([Ok(bytes.into())]).boxed(),
+            None => self.volume.read(id.md5).await?.ok_or_else(absent)?,
+        };
+        let expected = row.get::<i64>(0)? as u32;
+        let start = (chunks, crc32fast::Hasher::new(), id.size as usize);
+        let verified = stream::try_unfold(start, move |(mut chunks, mut crc, left)| async move {
+            if left == 0 {
+                return Ok(None);
+            }
+            let chunk = chunks.try_next().await?.ok_or(Error::Corrupt(id))?;
+            let left = left.checked_sub(chunk.len()).ok_or(Error::Corrupt(id))?;
+            crc.update(&chunk);
+            if left == 0 && crc.clone().finalize() != expected {
+                return Err(Error::Corrupt(id));
+            }
+            Ok(Some((chunk, (chunks, crc, left))))
+        });
+        Ok(verified.boxed())
+    }
+
+    /// Moves a few blocks that were stored before `time` from their rows to the volume, and returns
+    /// whether there were any. The smallest stay, as a row holds them more cheaply than a file.
+    pub(super) async fn move_blocks_to_volume(&self, time: i64) -> Result<bool> {
+        let select = sql!(
+            "SELECT md5, stored_at, bytes FROM blocks
+             WHERE bytes IS NOT NULL AND size > 16384 AND stored_at < ? LIMIT 32",
+            time
+        );
+        let rows = self.db.query().fetch(select).await?;
+        let mut moved = Vec::new();
+        for row in &rows {
+            let md5 = row.digest(0)?;
+            self.volume.write(md5, vec![row.get::<Vec<u8>>(2)?.into()]).await?;
+            // With another time, the row is a new one and the copy may have been collected.
+            let stored_at: i64 = row.get(1)?;
+            moved.push(sql!(
+                "UPDATE blocks SET bytes = NULL WHERE md5 = ? AND stored_at = ?",
+                md5,
+                stored_at
+            ));
+        }
+        for update in moved {
+            self.db.execute(update).await?;
+        }
+        Ok(!rows.is_empty())
+    }
+}

@@ -1,0 +1,126 @@
+//! What can go wrong in the server, and the status that each failure answers with.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::manifest::{BlockId, UpdateError};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The request is at fault.
+    #[error("{1}")]
+    Refused(StatusCode, String),
+    #[error(transparent)]
+    Update(#[from] UpdateError),
+    /// The store or the options cannot be used as they are.
+    #[error("{0}")]
+    Setup(String),
+    #[error("the store is damaged: {0}")]
+    Damaged(String),
+    #[error("the stored copy of block {0} is corrupt")]
+    Corrupt(BlockId),
+    /// Shared, since one failed commit fails every transaction of its group.
+    #[error("database: {0}")]
+    Database(Arc<sqlx::Error>),
+    #[error("{path:?}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error("block storage: {0}")]
+    Bucket(Box<object_store::Error>),
+    #[error("the work was interrupted")]
+    Interrupted,
+}
+
+impl Error {
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::Refused(StatusCode::BAD_REQUEST, message.into())
+    }
+
+    pub fn unauthorized() -> Self {
+        let message = "Not logged in: the API token is missing, wrong, expired or revoked";
+        Self::Refused(StatusCode::UNAUTHORIZED, message.into())
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::Refused(StatusCode::FORBIDDEN, message.into())
+    }
+
+    /// Also for what the caller may not read, so that the two cannot be told apart.
+    pub fn not_found(name: &str) -> Self {
+        Self::Refused(StatusCode::NOT_FOUND, format!("Path not found: {name:?}"))
+    }
+
+    pub fn too_large(what: &str, limit: usize) -> Self {
+        Self::Refused(StatusCode::PAYLOAD_TOO_LARGE, format!("{what} is over {limit} bytes"))
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Refused(StatusCode::UNPROCESSABLE_ENTITY, message.into())
+    }
+
+    /// For `map_err`.
+    pub fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::File { path: path.to_owned(), cause }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::Refused(status, _) => *status,
+            Self::Update(_) => StatusCode::BAD_REQUEST,
+            Self::Corrupt(_) => StatusCode::BAD_GATEWAY,
+            Self::File { cause, .. }
+                if matches!(
+                    cause.kind(),
+                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+                ) =>
+            {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
+            // SQLite's SQLITE_FULL and PostgreSQL's disk_full.
+            Self::Database(error)
+                if error
+                    .as_database_error()
+                    .and_then(|error| error.code())
+                    .is_some_and(|code| code == "13" || code == "53100") =>
+            {
+                StatusCode::INSUFFICIENT_STORAGE
+            }
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Database(Arc::new(error))
+    }
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        Self::Bucket(Box::new(error))
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(_: tokio::task::JoinError) -> Self {
+        Self::Interrupted
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = self.status();
+        if !matches!(self, Self::Refused(..) | Self::Update(_)) {
+            tracing::error!("a request failed: {self}");
+        }
+        (status, Json(json!({"errors": [self.to_string()]}))).into_response()
+    }
+}
