@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 
-use super::{Endpoint, Postgres, Process, S3, free_port, keepfs, scratch};
+use super::{Endpoint, Postgres, Process, Run, S3, free_port, keepfs, scratch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flavor {
@@ -103,6 +103,13 @@ impl Server {
         fs::remove_file(&self.settings).unwrap();
         self.process.respawn();
         self.process.wait_until_ready(|| self.settings.exists());
+    }
+
+    /// Returns the user's uuid, and the endpoint with a token of theirs.
+    pub fn new_user(&self, name: &str) -> (String, Endpoint) {
+        let admin = |words: [&str; 3]| self.store.command(&["admin"]).args(words).succeeds();
+        let uuid = admin(["user", "add", name]).trim().to_owned();
+        (uuid, self.with_token(admin(["token", "create", name]).trim()))
     }
 
     pub fn settings_file(&self) -> &Path {
