@@ -197,9 +197,9 @@ impl Inner {
         let url = join(&service.url, [locator.to_string().as_str()]);
         let reply = self.http.send(self.http.request(Method::GET, url), patience).await;
         let mut reply = reply.map_err(|error| match error {
-            // A proxy turns its backends' 401 into 422.
+            // Keepstore says 400 of a signature by an earlier key, and a proxy says 422 of any.
             Error::BadToken { host, message }
-            | Error::Status { host, status: 422, message, .. } => {
+            | Error::Status { host, status: 400 | 422, message, .. } => {
                 Error::BadSignature { host, message }
             }
             other => other,
@@ -285,7 +285,8 @@ impl Receipt {
             Some((class.trim().to_owned(), count.trim().parse().ok()?))
         };
         let replicas = reply.header("X-Keep-Replicas-Stored").and_then(|text| text.parse().ok());
-        let classes = reply.header("X-Keep-Storage-Classes-Confirmed");
+        let classes =
+            reply.header("X-Keep-Storage-Classes-Confirmed").filter(|text| !text.is_empty());
         Self {
             replicas: replicas.unwrap_or(1),
             by_class: classes.map(|text| text.split(',').filter_map(count).collect()),

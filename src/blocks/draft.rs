@@ -130,7 +130,7 @@ impl Shared {
             let (now, later) = data.split_at(room.min(data.len()));
             self.write_within_page(&mut state, offset, now);
             (offset, data) = (offset + now.len() as u64, later);
-            if offset % BLOCK == 0 {
+            if offset.is_multiple_of(BLOCK) {
                 self.finish_block(&mut state, offset);
             }
         }

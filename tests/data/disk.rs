@@ -30,7 +30,7 @@ async fn users_of_one_cache_fetch_a_block_once_between_them() {
     assert_eq!(rig.gets(), 4);
     for entry in WalkDir::new(cache.path()).min_depth(1) {
         let entry = entry.unwrap();
-        assert_eq!(entry.metadata().unwrap().mode() & 0o077, 0, "{entry:?}");
+        assert_eq!(entry.path().metadata().unwrap().mode() & 0o077, 0, "{entry:?}");
         assert!(!entry.file_name().to_string_lossy().contains("+A"));
     }
 }
