@@ -43,7 +43,7 @@ impl Drop for Tmpfs {
     }
 }
 
-fn as_root(program: &str) -> Command {
+pub fn as_root(program: &str) -> Command {
     if rustix::process::geteuid().is_root() {
         return tool(program);
     }
