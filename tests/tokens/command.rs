@@ -5,7 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::support::process::Signal;
-use crate::support::{Endpoint, Etcd, Flavor, Process, Run, Server, eventually, scratch};
+use crate::support::{
+    Endpoint, Etcd, Flavor, Process, Run, Server, eventually, in_parallel, scratch,
+};
 
 fn lock(endpoint: &Endpoint, flags: &[&str], script: &str) -> Command {
     let mut command = endpoint.keepfs();
@@ -72,15 +74,10 @@ fn it_waits_shares_or_gives_up() {
 }
 
 #[test]
-fn a_killed_or_frozen_holder_loses_the_token_on_a_server() {
-    killed_or_frozen(&Server::start(Flavor::Ours), &["--token-lease", "2"]);
-}
-
-#[test]
-fn a_killed_or_frozen_holder_loses_the_token_on_etcd() {
-    let (server, etcd) = (Server::start(Flavor::Stock), Etcd::start(1));
-    let url = etcd.urls()[0].replace("http", "etcd");
-    killed_or_frozen(&server, &["--token-service", &url, "--token-lease", "2"]);
+fn a_killed_or_frozen_holder_loses_the_token() {
+    let (server, etcd) = (Server::start(Flavor::Ours), Etcd::start(1));
+    let flags = ["--token-lease=2", "--token-service", &etcd.urls()[0].replace("http", "etcd")];
+    in_parallel(2, |index| killed_or_frozen(&server, [&flags[..1], &flags][index]));
 }
 
 fn killed_or_frozen(server: &Server, flags: &[&str]) {

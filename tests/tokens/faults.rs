@@ -43,7 +43,18 @@ async fn requests_do_not_grow_with_the_queue() {
     assert!(made() - before <= 40 * 2, "{} requests", made() - before);
 }
 
+/// These mostly wait for leases and timeouts, so they run side by side.
 #[tokio::test(flavor = "multi_thread")]
+async fn through_a_bad_network() {
+    let cases = [
+        tokio::spawn(lost_and_late_requests_neither_double_nor_leak_a_grant()),
+        tokio::spawn(a_grant_that_the_client_never_heard_of_is_withdrawn()),
+        tokio::spawn(a_holder_that_is_cut_off_knows_before_the_next_is_served()),
+        tokio::spawn(a_waiter_outlasts_a_restart_and_gives_up_on_a_frozen_server()),
+    ];
+    futures::future::try_join_all(cases).await.unwrap();
+}
+
 async fn lost_and_late_requests_neither_double_nor_leak_a_grant() {
     let server = Server::start(Flavor::Ours);
     let proxy = Proxy::start(&server);
@@ -73,7 +84,6 @@ async fn lost_and_late_requests_neither_double_nor_leak_a_grant() {
     assert_eq!(proxy.faults(), 9);
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_grant_that_the_client_never_heard_of_is_withdrawn() {
     let server = Server::start(Flavor::Ours);
     let proxy = Proxy::start(&server);
@@ -92,7 +102,6 @@ async fn a_grant_that_the_client_never_heard_of_is_withdrawn() {
     assert!(!tokens.is_lost(&kept));
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_holder_that_is_cut_off_knows_before_the_next_is_served() {
     let server = Server::start(Flavor::Ours);
     let proxy = Proxy::start(&server);
@@ -113,7 +122,6 @@ async fn a_holder_that_is_cut_off_knows_before_the_next_is_served() {
     assert_eq!(holder.acquire(&name, 0..=0, Exclusive, false).await, Err(Error::Busy));
 }
 
-#[tokio::test(flavor = "multi_thread")]
 async fn a_waiter_outlasts_a_restart_and_gives_up_on_a_frozen_server() {
     let mut server = Server::start(Flavor::Ours);
     let api = connect(&server).await;

@@ -14,7 +14,6 @@ fn litmus_passes() {
     let mut litmus = tool("litmus");
     litmus.current_dir(&dir).env("TESTS", "basic copymove props locks http");
     let report = litmus.args([&url, "anyone", &server.token]).succeeds();
-    println!("{report}");
     assert_eq!(report.matches(" 0 failed").count(), 5, "{report}");
 }
 

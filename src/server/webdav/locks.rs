@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use dav_server::davpath::DavPath;
 use dav_server::ls::DavLock;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use xmltree::Element;
+use xmltree::{Element, Namespace};
 
 use crate::manifest::path;
 use crate::server::db::{Db, Row, Session, Sql, sql};
@@ -34,6 +34,13 @@ pub struct Lock {
 pub fn timeout(wanted: Option<Duration>) -> Duration {
     let longest = Duration::from_secs(*wire::LEASE_SECONDS.end());
     wanted.unwrap_or(DEFAULT_TIMEOUT).clamp(Duration::from_secs(1), longest)
+}
+
+pub fn owner_as_xml(owner: &Element) -> Option<Vec<u8>> {
+    let (mut owner, mut xml) = (owner.clone(), Vec::new());
+    // dav-server has given it this prefix, which the client may not have declared.
+    owner.namespaces.get_or_insert_with(Namespace::empty).force_put("D", "DAV:");
+    owner.write(&mut xml).ok().map(|()| xml)
 }
 
 fn enclosed(path: &str) -> String {

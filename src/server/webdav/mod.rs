@@ -20,7 +20,9 @@ use axum::extract::State;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
+use bytes::Bytes;
 use dav_server::DavHandler;
+use futures::TryStreamExt;
 
 use self::data::{Data, Upload};
 use self::request::{MAX_XML_BYTES, Request};
@@ -58,7 +60,7 @@ pub(super) fn routes(_: &Server) -> Router<Server> {
         }
         response
     });
-    // dav-server's own links have the sign encoded.
+    // dav-server's pages and redirects have the sign encoded.
     let prefixes = ["/c={id}", "/c%3D{id}", "/c%3d{id}"];
     let paths = prefixes
         .iter()
@@ -96,6 +98,12 @@ async fn answer(
     answer
 }
 
+/// Clients look for the path that they asked for, so the sign in `/c=` must not be encoded.
+/// dav-server sends whole elements.
+fn plain_links(xml: Bytes) -> String {
+    String::from_utf8_lossy(&xml).replace("<D:href>/c%3D", "<D:href>/c=")
+}
+
 struct Exchange<'a> {
     server: Server,
     data: &'a Data,
@@ -123,7 +131,13 @@ impl Exchange<'_> {
             .build_handler();
         let body = (!request.xml.is_empty()).then(|| Body::from(request.xml.clone()));
         let asked = axum::http::Request::from_parts(request.head.clone(), body.unwrap_or_default());
-        let mut response = handler.handle(asked).await.map(Body::new);
+        let response = handler.handle(asked).await;
+        let mut response = match request.head.method.as_str() {
+            "PROPFIND" | "PROPPATCH" | "LOCK" => {
+                response.map(|xml| Body::from_stream(xml.map_ok(plain_links)))
+            }
+            _ => response.map(Body::new),
+        };
         let headers = response.headers_mut();
         if request.is("OPTIONS") {
             // It would also offer partial updates.

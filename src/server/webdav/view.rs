@@ -302,11 +302,9 @@ impl DavLockSystem for View {
         shared: bool,
         deep: bool,
     ) -> LsFuture<'_, Result<DavLock, DavLock>> {
-        let mut lock =
-            Lock { shared, deep, time_left: locks::timeout(timeout), ..self.new_lock(path) };
-        if owner.is_some_and(|owner| owner.write(&mut lock.owner).is_err()) {
-            lock.owner.clear();
-        }
+        let owner = owner.and_then(locks::owner_as_xml).unwrap_or_default();
+        let lock =
+            Lock { shared, deep, owner, time_left: locks::timeout(timeout), ..self.new_lock(path) };
         let result = match self.locks.iter().find(|other| other.conflicts_with(&lock)) {
             Some(other) => Err(self.shown(other)),
             None => Ok(self.shown(self.intent.lock().take.insert(lock))),
