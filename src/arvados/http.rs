@@ -17,7 +17,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than servers keep an idle connection, so that no update is sent on one that is closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(25);
 /// Idle connections hold descriptors and buffers.
-const IDLE_CONNECTIONS: usize = 32;
+const IDLE_CONNECTIONS: usize = 16;
 /// With probes 15 s apart, a peer that has vanished is given up after about two minutes.
 const KEEPALIVE_PROBES: u32 = 8;
 const ARVADOS_AUTHORITIES: &str = "/etc/arvados/ca-certificates.crt";

@@ -59,16 +59,17 @@ for _name, _work in (("write", write), ("read", read)):
     Case(f"{_name}-s3", f"{_title} 1 GiB", on={Setup(postgres=True, s3=True): Target()})(_work)
 
 
-@Case("read-in-step", "Read 100 files of 64 MiB in step, in 256 MiB", "huge", peer=False)
+@Case("read-in-step", "Read 100 files of 128 MiB in step, in 256 MiB", "huge", peer=False)
 def read_in_step(run: Run) -> None:
-    data = Large(100 * BLOCK)
+    size = 2 * BLOCK
+    data = Large(100 * size)
     uuid = run.api.large_collection(data, files=100)
     with run.reading(uuid, "--memory", "256MiB") as mount, ExitStack() as stack:
         files = [stack.enter_context((mount.path / str(n)).open("rb")) for n in range(100)]
         with run.timed(mount):
-            for offset in range(0, BLOCK, MIB):
+            for offset in range(0, size, MIB):
                 for number, file in enumerate(files):
-                    expected = bytes(data.at(number * BLOCK + offset, MIB))
+                    expected = bytes(data.at(number * size + offset, MIB))
                     require(file.read(MIB) == expected, "a read differs")
         fetched = mount.status()["blocks"]["bytes_received"] / data.size
     require(fetched <= 1.2, f"it fetched {fetched:.2f} times the size of the files")
