@@ -23,6 +23,8 @@ class Target:
     cpu_share: float | None = None
     memory_share: float | None = None
     memory_mib: int | None = None
+    seconds: float | None = None
+    requests: int | None = None
     # At most so many times the time of another case.
     scaled: tuple[str, float] | None = None
 

@@ -10,7 +10,7 @@ from .case import Case, Target
 from .run import Sample
 
 HEADER = (
-    "| Work | Server | keepfs: s (CPU s, MiB) | arv-mount: s (CPU s, MiB) | Speed | Target |\n"
+    "| Work | Server | keepfs: s (CPU s, MiB) | Arvados's client | Speed | Target |\n"
     "|---|---|---|---|---|---|"
 )
 
@@ -44,6 +44,10 @@ class Result:
             found.append((f"memory {share:.2f} of {limit:.2f}", share <= limit))
         if target.memory_mib:
             found.append((f"{target.memory_mib} MiB", ours.peak_mib <= target.memory_mib))
+        if target.seconds:
+            found.append((f"{target.seconds:.3g} s", ours.seconds <= target.seconds))
+        if target.requests:
+            found.append((f"{target.requests} requests", ours.requests <= target.requests))
         for base in earlier:
             if target.scaled and (base.case.name, base.server) == (target.scaled[0], self.server):
                 growth, limit = ours.seconds / base.ours.seconds, target.scaled[1]
@@ -62,7 +66,8 @@ def _figures(sample: Sample | None) -> str:
     if sample is None:
         return ""
     memory = f", {sample.peak_mib:.0f}" if sample.peak_mib else ""
-    return f"{sample.seconds:.3g} ({sample.cpu_seconds:.2f}{memory})"
+    requests = f", {sample.requests:.0f} requests" if sample.requests else ""
+    return f"{sample.seconds:.3g} ({sample.cpu_seconds:.2f}{memory}){requests}"
 
 
 def chart(results: Sequence[Result]) -> str:
@@ -79,7 +84,7 @@ def chart(results: Sequence[Result]) -> str:
         return f'<text x="{at_x}" y="{at_y}" text-anchor="{anchor}">{html.escape(words)}</text>'
 
     shapes = ['<rect width="100%" height="100%" fill="white"/>']
-    shapes.append(text(left, 18, "Times as fast as arv-mount (a tick marks the target)", "start"))
+    shapes.append(text(left, 18, "Times as fast as Arvados's client (a tick marks the target)", "start"))
     for ratio in (10**decade for decade in range(decades + 1)):
         shapes.append(f'<path d="M{x(ratio)} {top - 6}V{bottom}" stroke="#ccc"/>')
         shapes.append(text(x(ratio), top - 10, f"{ratio}x", "middle"))

@@ -22,6 +22,8 @@ class Sample:
     seconds: float
     cpu_seconds: float
     peak_mib: float
+    # Counted only by the cases that set it.
+    requests: float = 0
 
 
 def _cpu_seconds(pid: int | None) -> float:
