@@ -1,0 +1,58 @@
+//! The main job: writers of different files, all at once.
+
+use std::time::Duration;
+
+use crate::on_both_servers;
+use crate::support::data::assert_shows;
+use crate::support::files::*;
+use crate::support::proxy::Request;
+use crate::support::{Fault, Flavor, Mount, Site, Tree};
+use crate::support::{assert_same_tree, eventually, in_parallel, read_tree, scratch};
+
+on_both_servers!(four_mounts_and_a_client_add_200_files_each, parallel_closes_share_requests);
+
+fn files_of(writer: usize) -> impl Iterator<Item = (String, Vec<u8>)> {
+    (0..200).map(move |n| (format!("{writer}-{n}"), format!("file {n} of writer {writer}").into()))
+}
+
+fn four_mounts_and_a_client_add_200_files_each(flavor: Flavor) {
+    let site = Site::new(flavor);
+    let mounts = site.mounts(4, &[]);
+    in_parallel(5, |writer| {
+        files_of(writer).for_each(|(name, content)| match mounts.get(writer) {
+            Some(mount) => write(mount.join(name), content).unwrap(),
+            None => site.put(&name, content),
+        });
+    });
+    let expected: Tree = (0..5).flat_map(files_of).collect();
+    assert_same_tree(&site.settled(&mounts), &expected);
+    for mount in &mounts {
+        eventually("each mount lists all", || names(mount).iter().eq(expected.keys()));
+    }
+    assert_same_tree(&read_tree(&mounts[0]), &expected);
+}
+
+#[test]
+fn four_mounts_of_one_local_store_add_200_files_each() {
+    let store = scratch();
+    let mut mounts = in_parallel(4, |_| Mount::local(store.path().join("store")));
+    in_parallel(4, |writer| {
+        files_of(writer).for_each(|(name, data)| write(mounts[writer].join(name), data).unwrap());
+    });
+    let expected: Tree = (0..4).flat_map(files_of).collect();
+    assert_shows(&mounts[0], &expected);
+    mounts.iter_mut().for_each(Mount::unmount);
+    assert_same_tree(&read_tree(Mount::local(store.path().join("store"))), &expected);
+}
+
+fn parallel_closes_share_requests(flavor: Flavor) {
+    let site = Site::new(flavor);
+    let (proxy, mount) = site.proxied_mount(&[]);
+    let delay = Fault::DelayReply(Duration::from_millis(100));
+    proxy.always(Request::is_update, delay);
+    let files: Vec<_> = files_of(0).take(64).collect();
+    in_parallel(64, |n| write(mount.join(&files[n].0), &files[n].1).unwrap());
+    assert_same_tree(&site.settled([&mount]), &files.into_iter().collect());
+    let updates = proxy.count(Request::is_update);
+    assert!(updates <= 32, "64 files took {updates} updates");
+}
