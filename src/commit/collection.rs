@@ -1,0 +1,235 @@
+//! One collection: its tree, and the queue for changes to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use super::change::{Change, Lineage};
+use super::conflict::save_locally;
+use super::journal::{Journal, replay_abandoned};
+use super::plan::Memory;
+use super::queue::{Barrier, Queue, Ticket, Urgency};
+use super::replica::{Kind, Observer, Replica};
+use super::worker::Inheritance;
+use super::Error;
+use crate::arvados::Placement;
+use crate::blocks::{Content, Part};
+use crate::manifest::{self, Dir};
+
+pub struct Collection {
+    pub(super) replica: Arc<Replica>,
+    memory: Arc<Memory>,
+    queue: OnceCell<Queue>,
+    replayed: OnceCell<()>,
+    permitted: OnceCell<()>,
+}
+
+impl Collection {
+    pub(super) fn new(replica: Arc<Replica>) -> Arc<Self> {
+        let (memory, queue, replayed, permitted) = Default::default();
+        Arc::new(Self { replica, memory, queue, replayed, permitted })
+    }
+
+    /// A uuid, a portable data hash, or a name of its own for a scratch collection.
+    pub fn id(&self) -> &str {
+        &self.replica.id
+    }
+
+    /// Whether it is named by its hash.
+    pub fn is_immutable(&self) -> bool {
+        self.replica.kind == Kind::Immutable
+    }
+
+    pub fn is_scratch(&self) -> bool {
+        self.replica.kind == Kind::Scratch
+    }
+
+    /// Whether this process takes changes to it. The server has the last word.
+    pub fn is_writable(&self) -> bool {
+        !self.is_immutable() && self.replica.context.options.writable
+    }
+
+    /// Whether changes are accepted before they are stored: see [`Self::defer`].
+    pub fn defers(&self) -> bool {
+        self.is_scratch() || self.replica.context.options.write_back
+    }
+
+    /// The tree, no older than `--refresh-time` if the server answers.
+    pub async fn tree(&self) -> Result<Dir, Error> {
+        if !self.replayed.initialized() && self.replica.kind == Kind::Mutable {
+            self.replica.loaded().await?;
+            self.replayed.get_or_init(|| replay_abandoned(&self.replica)).await;
+        }
+        self.replica.recent().await
+    }
+
+    /// The tree as it is known now, if it is loaded.
+    pub fn known_tree(&self) -> Option<Dir> {
+        self.replica.tree()
+    }
+
+    /// How much longer the tree may be used unchecked.
+    pub fn time_to_live(&self) -> Duration {
+        self.replica.time_to_live()
+    }
+
+    /// The time of entries that have none of their own.
+    pub fn default_mtime(&self) -> i64 {
+        self.replica.known.lock().default_mtime
+    }
+
+    /// Takes in every change that was stored before this call.
+    pub async fn refresh(&self) -> Result<(), Error> {
+        self.replica.refresh().await
+    }
+
+    /// Whether we have just heard from the server, and have lately seen nobody else write.
+    pub fn is_written_alone(&self) -> bool {
+        const JUST_NOW: Duration = Duration::from_millis(100);
+        const LATELY: Duration = Duration::from_secs(10);
+        let known = self.replica.known.lock();
+        known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW) && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
+    }
+
+    /// Fetches new signatures for the tree, and for what its observer holds open.
+    pub async fn renew(&self) -> Result<(), Error> {
+        self.replica.renew().await
+    }
+
+    pub fn observe(&self, observer: Arc<dyn Observer>) {
+        self.replica.observe(observer);
+    }
+
+    /// Where its blocks go.
+    pub async fn placement(&self) -> Result<Placement, Error> {
+        self.replica.placement().await
+    }
+
+    /// Returns once the change is stored.
+    pub async fn commit(&self, lineage: Lineage, change: Change) -> Result<(), Error> {
+        self.enqueue(lineage, change).await?.outcome().await
+    }
+
+    /// Queues a change after all earlier ones, to be sent at once.
+    pub async fn enqueue(&self, lineage: Lineage, change: Change) -> Result<Ticket, Error> {
+        self.submit(lineage, change, Urgency::Awaited).await
+    }
+
+    /// Accepts a change for a later batch. Under write-back it is in the journal when this returns.
+    pub async fn defer(&self, lineage: Lineage, change: Change) -> Result<Ticket, Error> {
+        /// A server that is away must not keep changes from the journal.
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let ask = || async {
+            match tokio::time::timeout(PATIENCE, self.replica.check_permission()).await {
+                Ok(Err(error)) if !error.is_transient() => Err(error),
+                _ => Ok(()),
+            }
+        };
+        self.queue().await?;
+        self.permitted.get_or_try_init(ask).await?;
+        self.submit(lineage, change, Urgency::Deferred).await
+    }
+
+    async fn submit(&self, lineage: Lineage, mut change: Change, urgency: Urgency) -> Result<Ticket, Error> {
+        let queue = self.queue().await?;
+        if let Change::Write { content, .. } | Change::Append { tail: content, .. } = &mut change {
+            self.localize(content).await?;
+        }
+        queue.submit(lineage, change, urgency).await
+    }
+
+    /// A manifest cannot name a block by another cluster's signature, so such blocks are copied.
+    async fn localize(&self, content: &mut Content) -> Result<(), Error> {
+        let is_remote = |part: &Part| {
+            matches!(part, Part::Stored(extent) if extent.block.signature().is_none() && extent.block.expires().is_some())
+        };
+        let mut parts: Vec<_> = content.parts().into_iter().collect();
+        if !parts.iter().any(is_remote) {
+            return Ok(());
+        }
+        let placement = self.placement().await?;
+        for part in parts.iter_mut().filter(|part| is_remote(part)) {
+            if let Part::Stored(extent) = part {
+                let copies = self.replica.context.blocks.rewrite(std::slice::from_ref(extent), &placement).await?;
+                *extent = copies.into_iter().next().ok_or(Error::Closed)?;
+            }
+        }
+        *content = parts.into_iter().collect();
+        Ok(())
+    }
+
+    /// Starts the queue's worker, which also clears what dead mounts left on stock.
+    pub(super) async fn queue(&self) -> Result<&Queue, Error> {
+        let start = || async {
+            let replica = &self.replica;
+            match replica.kind {
+                Kind::Immutable => return Err(Error::Immutable),
+                Kind::Mutable => replica.context.api.cluster().check_writable()?,
+                Kind::Scratch => {}
+            }
+            let (_, placement) = tokio::try_join!(self.tree(), self.placement())?;
+            let journaled = replica.kind == Kind::Mutable && replica.context.options.write_back;
+            let journal = journaled.then(|| Arc::new(Journal::new(replica)));
+            Ok(Queue::start(replica.clone(), self.memory.clone(), placement, journal, Inheritance::default()))
+        };
+        match self.queue.get() {
+            Some(queue) => Ok(queue),
+            None => Box::pin(self.queue.get_or_try_init(start)).await,
+        }
+    }
+
+    /// The conflict path at which a file that lost a clash has ended up.
+    pub fn diversion(&self, lineage: Lineage) -> Option<String> {
+        self.memory.diversion(lineage).map(|diversion| diversion.to)
+    }
+
+    /// Forgets that, once the caller knows the file by its new path.
+    pub fn forget_diversion(&self, lineage: Lineage) {
+        self.memory.forget(lineage);
+    }
+
+    /// Waits until all that was queued is stored, and no claim or receipt of ours is left.
+    pub async fn sync(&self) -> Result<(), Error> {
+        self.barrier(Barrier::Clean).await
+    }
+
+    /// As [`Self::sync`], and for repacking too, so that the hash stays. It also fails if a deferred
+    /// change was given up since the last call.
+    pub async fn settle(&self) -> Result<(), Error> {
+        self.barrier(Barrier::Settled).await
+    }
+
+    async fn barrier(&self, barrier: Barrier) -> Result<(), Error> {
+        match self.queue.get() {
+            Some(queue) => queue.barrier(barrier).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Settles, and returns the API record with its signed manifest.
+    pub async fn record(&self) -> Result<Value, Error> {
+        self.settle().await?;
+        if !self.is_scratch() {
+            return Ok(self.replica.context.api.get(&self.replica.api_path(), json!({})).await?);
+        }
+        let manifest_text = manifest::print(&self.tree().await?);
+        Ok(json!({
+            "uuid": null,
+            "portable_data_hash": manifest::portable_data_hash(&manifest_text),
+            "manifest_text": manifest_text,
+            "storage_classes_desired": self.placement().await?.storage_classes,
+        }))
+    }
+
+    /// Keeps bytes that were meant for `path` and will not be stored in a local folder, and logs it.
+    /// Unless the writer `was_told`, the process will end in failure.
+    pub async fn save_locally(&self, path: &str, content: &Content, cause: &Error, was_told: bool) {
+        let (Ok(report) | Err(report)) = save_locally(&self.replica, path, Some(content), cause).await;
+        match was_told && !self.defers() {
+            true => self.replica.context.note_error(report.to_string()),
+            false => self.replica.context.note_loss(report),
+        }
+    }
+}

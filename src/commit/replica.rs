@@ -1,0 +1,417 @@
+//! This process's copy of one collection's tree, and how it keeps up with the server.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::sync::{OnceCell, watch};
+
+use super::Error;
+use super::context::Context;
+use super::stock;
+use crate::arvados::{Method, Placement, Resend};
+use crate::blocks::{Content, Part};
+use crate::manifest::{self, DeltaReader, Difference, Dir, Extent};
+
+/// Whoever shows a collection to programs.
+pub trait Observer: Send + Sync {
+    /// The tree has changed, by our own commit or another's.
+    fn changed(&self, differences: &[Difference]);
+
+    /// The contents of open files. Their signatures are renewed with the tree's.
+    fn open_contents(&self) -> Vec<Content>;
+}
+
+/// How long a call waits for an overdue refresh before it makes do with the tree that it has.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Named by uuid.
+    Mutable,
+    /// Named by hash.
+    Immutable,
+    /// Exists in this process alone.
+    Scratch,
+}
+
+pub(super) struct Replica {
+    pub context: Arc<Context>,
+    pub id: String,
+    pub kind: Kind,
+    pub known: Mutex<Known>,
+    /// Held around each refresh. Stock replies carry no version, so there it is held around updates
+    /// too, and replies are taken in the order in which they were made.
+    pub exchange: tokio::sync::Mutex<()>,
+    /// Held while an update is on its way to a keepfs server, whose event may overtake the reply.
+    pub updating: tokio::sync::Mutex<()>,
+    /// Ticks whenever the server's state has been read.
+    pub read: watch::Sender<()>,
+    observer: Mutex<Option<Arc<dyn Observer>>>,
+    placement: OnceCell<Placement>,
+}
+
+#[derive(Default)]
+pub(super) struct Known {
+    /// None until it is needed, and after eviction.
+    pub tree: Option<Dir>,
+    /// A keepfs server's version of the tree.
+    pub version: u64,
+    pub stock: stock::Known,
+    /// The time of entries that have none of their own.
+    pub default_mtime: i64,
+    /// The tree has every change made before this.
+    pub current_at: Option<Instant>,
+    used_at: Option<Instant>,
+    /// About how much memory the tree took when it was last read whole.
+    bytes: usize,
+    /// Changes that are queued or on their way.
+    pending: u64,
+    pub other_writer_at: Option<Instant>,
+    /// When half the life of the tree's signatures is over, in Unix seconds.
+    renew_at: Option<i64>,
+    /// Events that are not yet known to be in the tree.
+    notices: Vec<Notice>,
+    catching_up: Option<Instant>,
+}
+
+/// What an event says of the collection's new state. With neither field, anything may have changed.
+#[derive(Clone, Default)]
+pub(super) struct Notice {
+    pub version: Option<u64>,
+    pub hash: Option<String>,
+}
+
+fn now_seconds() -> i64 {
+    manifest::now_nanos() / 1_000_000_000
+}
+
+impl Replica {
+    pub fn new(context: Arc<Context>, id: String, kind: Kind, placement: Option<Placement>) -> Arc<Self> {
+        let mut known = Known::default();
+        if kind == Kind::Scratch {
+            known.tree = Some(Dir::default());
+            known.default_mtime = manifest::now_nanos();
+        }
+        Arc::new(Self {
+            context,
+            id,
+            kind,
+            known: Mutex::new(known),
+            exchange: tokio::sync::Mutex::default(),
+            updating: tokio::sync::Mutex::default(),
+            read: watch::Sender::default(),
+            observer: Mutex::default(),
+            placement: OnceCell::new_with(placement),
+        })
+    }
+
+    pub fn observe(&self, observer: Arc<dyn Observer>) {
+        *self.observer.lock() = Some(observer);
+    }
+
+    pub fn api_path(&self) -> String {
+        format!("collections/{}", self.id.replace('+', "%2B"))
+    }
+
+    pub async fn placement(&self) -> Result<Placement, Error> {
+        #[derive(Deserialize)]
+        struct Record {
+            replication_desired: Option<u32>,
+            storage_classes_desired: Option<Vec<String>>,
+        }
+        let ask = || async {
+            let select = json!({ "select": ["replication_desired", "storage_classes_desired"] });
+            let record: Record = self.context.api.get(&self.api_path(), select).await?;
+            let storage_classes = record.storage_classes_desired.unwrap_or_default();
+            Ok(Placement { replicas: record.replication_desired, storage_classes })
+        };
+        self.placement.get_or_try_init(ask).await.cloned()
+    }
+
+    /// Asks whether we may write, by an update that changes nothing.
+    pub async fn check_permission(&self) -> Result<(), Error> {
+        if self.kind == Kind::Mutable {
+            let nothing = json!({ "collection": {}, "select": ["uuid"] });
+            self.context.api.send::<IgnoredAny>(Method::PUT, &self.api_path(), &nothing, Resend::IfUnsent).await?;
+        }
+        Ok(())
+    }
+
+    pub fn count_pending(&self, more: i64) {
+        let add = |count: &mut u64| *count = count.saturating_add_signed(more);
+        add(&mut self.known.lock().pending);
+        add(&mut self.context.stats.lock().pending);
+    }
+
+    /// When the tree was last used and about how large it is, if it is loaded.
+    pub fn usage(&self) -> Option<(Option<Instant>, usize)> {
+        let known = self.known.lock();
+        known.tree.as_ref().map(|_| (known.used_at, known.bytes))
+    }
+
+    /// Drops the tree if it is idle, and if nothing would be lost or go stale without it.
+    pub fn evict(&self) -> bool {
+        const IDLE: Duration = Duration::from_secs(5);
+        let is_cached_by_others = self.kind == Kind::Mutable && !self.time_to_live().is_zero();
+        if self.kind == Kind::Scratch || is_cached_by_others || !self.open_contents().is_empty() {
+            return false;
+        }
+        let Ok(_no_refresh) = self.exchange.try_lock() else { return false };
+        let mut known = self.known.lock();
+        let is_needed = known.pending > 0 || known.stock.has_attributes || known.stock.has_traces();
+        !is_needed && known.used_at.is_none_or(|at| at.elapsed() > IDLE) && known.tree.take().is_some()
+    }
+
+    fn open_contents(&self) -> Vec<Content> {
+        let observer = self.observer.lock().clone();
+        observer.map(|observer| observer.open_contents()).unwrap_or_default()
+    }
+
+    pub fn tree(&self) -> Option<Dir> {
+        let mut known = self.known.lock();
+        known.used_at = Some(Instant::now());
+        known.tree.clone()
+    }
+
+    /// The tree, however old.
+    pub async fn loaded(&self) -> Result<Dir, Error> {
+        loop {
+            match self.tree() {
+                Some(tree) => return Ok(tree),
+                None => self.fetch(Instant::now(), false).await?,
+            }
+        }
+    }
+
+    /// How much longer the tree may be used unchecked.
+    pub fn time_to_live(&self) -> Duration {
+        const FOR_GOOD: Duration = Duration::from_secs(24 * 3600);
+        match (self.kind, self.known.lock().current_at) {
+            (Kind::Mutable, None) => Duration::ZERO,
+            (Kind::Mutable, Some(at)) => self.context.options.refresh_time.saturating_sub(at.elapsed()),
+            _ => FOR_GOOD,
+        }
+    }
+
+    /// The tree, refreshed first if that is overdue. While the server does not answer, the last
+    /// known tree stays in use, so that a job can go on reading and journaling.
+    pub async fn recent(self: &Arc<Self>) -> Result<Dir, Error> {
+        if self.time_to_live().is_zero() && self.tree().is_some() {
+            let (asked, mut read) = (Instant::now(), self.read.subscribe());
+            let since = self.notice(Notice::default());
+            let is_current = |(): &()| self.known.lock().current_at >= Some(asked);
+            let _ = tokio::time::timeout_at((since + PATIENCE).into(), read.wait_for(is_current)).await;
+        }
+        self.loaded().await
+    }
+
+    /// Takes in every change that was stored before this call.
+    pub async fn refresh(&self) -> Result<(), Error> {
+        if self.kind == Kind::Mutable { self.fetch(Instant::now(), false).await } else { Ok(()) }
+    }
+
+    /// Fetches the whole tree again for its signatures, and hands them on to open files.
+    pub async fn renew(&self) -> Result<(), Error> {
+        if self.kind == Kind::Scratch {
+            return Ok(());
+        }
+        self.fetch(Instant::now(), true).await?;
+        let (mut fresh, open) = (HashMap::new(), self.open_contents());
+        self.loaded().await?.for_each_file(&mut |file| {
+            fresh.extend(file.extents.iter().map(|extent| (extent.block.id(), extent.block.clone())));
+        });
+        for part in open.iter().flat_map(Content::parts) {
+            if let Part::Stored(Extent { block, .. }) = part
+                && let Some(fresh) = fresh.get(&block.id())
+            {
+                block.renew(fresh);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a renewal is due. If that one fails, the next is due a little later.
+    pub fn take_renewal(&self) -> bool {
+        const AGAIN_AFTER: i64 = 10;
+        let mut known = self.known.lock();
+        let is_due = known.tree.is_some() && known.renew_at.is_some_and(|at| at <= now_seconds());
+        if is_due {
+            known.renew_at = Some(now_seconds() + AGAIN_AFTER);
+        }
+        is_due
+    }
+
+    async fn fetch(&self, asked: Instant, whole: bool) -> Result<(), Error> {
+        let _in_turn = self.exchange.lock().await;
+        let (loaded, current_at) = {
+            let known = self.known.lock();
+            (known.tree.is_some(), known.current_at)
+        };
+        if loaded && !whole && current_at >= Some(asked) {
+            return Ok(());
+        }
+        let whole = whole || !loaded;
+        let result = if self.context.api.cluster().extensions {
+            self.fetch_changes(whole).await
+        } else {
+            stock::fetch(self, whole).await
+        };
+        match result {
+            Err(error) if error.status() == Some(404) => return Err(Error::NoCollection(self.id.clone())),
+            result => result?,
+        }
+        if whole {
+            self.survey();
+        }
+        Ok(())
+    }
+
+    /// Notes when a tree that was read whole needs new signatures, and how large it is.
+    fn survey(&self) {
+        const BYTES_PER_FILE: usize = 160;
+        let (now, mut files) = (now_seconds(), 1);
+        let mut first_expiry = now + self.context.api.cluster().signature_ttl.as_secs() as i64;
+        self.tree().unwrap_or_default().for_each_file(&mut |file| {
+            files += 1;
+            for expires in file.extents.iter().filter_map(|extent| extent.block.expires()) {
+                first_expiry = first_expiry.min(expires.into());
+            }
+        });
+        let mut known = self.known.lock();
+        known.renew_at = Some(now.midpoint(first_expiry));
+        known.bytes = files * BYTES_PER_FILE;
+    }
+
+    async fn fetch_changes(&self, whole: bool) -> Result<(), Error> {
+        let asked = Instant::now();
+        let (since, tree) = self.versioned();
+        let params = if whole || tree.is_none() { json!({}) } else { json!({ "since": since }) };
+        let path = format!("{}/changes", self.api_path());
+        let mut pauses = self.context.api.backoff();
+        let (version, tree) = loop {
+            let mut reader = DeltaReader::new(tree.clone().unwrap_or_default());
+            let mut body = self.context.api.get_stream(&path, params.clone()).await?;
+            let malformed = |error| Error::Changes(self.id.clone(), error);
+            let read = async {
+                while let Some(bytes) = body.next().await {
+                    reader.feed(&bytes?).map_err(malformed)?;
+                }
+                reader.finish().map_err(malformed)
+            };
+            match read.await {
+                Ok(read) => break read,
+                Err(error) => tokio::time::sleep(pauses.next().ok_or(error)?).await,
+            }
+        };
+        if !whole && version != since && self.updating.try_lock().is_ok() {
+            self.known.lock().other_writer_at = Some(Instant::now());
+        }
+        self.install_version(asked, since, version, tree);
+        Ok(())
+    }
+
+    pub fn versioned(&self) -> (u64, Option<Dir>) {
+        let known = self.known.lock();
+        (known.version, known.tree.clone())
+    }
+
+    /// Takes a tree that was made from version `since`, unless a later one came in meanwhile.
+    pub fn install_version(&self, asked: Instant, since: u64, version: u64, tree: Dir) {
+        self.install(asked, |known| {
+            let is_latest = version > known.version || since == known.version;
+            is_latest.then(|| {
+                known.version = version;
+                tree
+            })
+        });
+    }
+
+    /// Takes a tree whose changes no server holds.
+    pub fn install_local(&self, tree: Dir) {
+        self.replace_tree(|known| {
+            known.stock.has_attributes = true;
+            Some(tree)
+        });
+    }
+
+    /// Records that the server answered a request made at `asked`, and takes the tree that `update`
+    /// returns.
+    pub fn install(&self, asked: Instant, update: impl FnOnce(&mut Known) -> Option<Dir>) {
+        self.replace_tree(|known| {
+            known.current_at = known.current_at.max(Some(asked));
+            update(known)
+        });
+    }
+
+    fn replace_tree(&self, update: impl FnOnce(&mut Known) -> Option<Dir>) {
+        let replaced = {
+            let mut known = self.known.lock();
+            update(&mut known).map(|new| (known.tree.replace(new.clone()), new))
+        };
+        let observer = self.observer.lock().clone();
+        if let (Some((old, new)), Some(observer)) = (replaced, observer) {
+            let differences = match old {
+                Some(old) => old.diff(&new),
+                None => vec![Difference { path: String::new(), old: None, new: Some(new.into()) }],
+            };
+            if !differences.is_empty() {
+                observer.changed(&differences);
+            }
+        }
+        self.read.send_replace(());
+    }
+
+    /// Catches up in the background, and returns since when that has been under way.
+    pub fn notice(self: &Arc<Self>, notice: Notice) -> Instant {
+        let mut known = self.known.lock();
+        if known.tree.is_none() || self.kind != Kind::Mutable {
+            return Instant::now();
+        }
+        known.notices.push(notice);
+        *known.catching_up.get_or_insert_with(|| {
+            tokio::spawn(self.clone().catch_up());
+            Instant::now()
+        })
+    }
+
+    async fn catch_up(self: Arc<Self>) {
+        const OWN_UPDATE: Duration = Duration::from_millis(200);
+        loop {
+            // Most events are about our own updates, whose replies say it all.
+            drop(tokio::time::timeout(OWN_UPDATE, self.updating.lock()).await);
+            drop(self.exchange.lock().await);
+            let is_behind = {
+                let mut known = self.known.lock();
+                if known.notices.is_empty() {
+                    known.catching_up = None;
+                    return;
+                }
+                let mut is_behind = false;
+                for notice in std::mem::take(&mut known.notices) {
+                    is_behind |= match notice {
+                        Notice { version: Some(version), .. } => version > known.version,
+                        Notice { hash: Some(hash), .. } => !known.stock.accounts_for(&hash),
+                        _ => true,
+                    };
+                }
+                is_behind
+            };
+            if is_behind {
+                match self.refresh().await {
+                    Ok(()) => self.known.lock().catching_up = Some(Instant::now()),
+                    Err(error) => {
+                        self.context.note_error(format!("cannot refresh {}: {error}", self.id));
+                        // Calls meanwhile see that this has been going on too long to wait for.
+                        tokio::time::sleep(PATIENCE).await;
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,366 @@
+//! One mount's side of claim, look, publish.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use super::exchange;
+use super::traces::{self, Traces, claim_name, marker_name, mount_of, receipt_name};
+use crate::blocks::Content;
+use crate::commit::Error;
+use crate::commit::change::{Base, Change, Queued};
+use crate::commit::conditional::Request;
+use crate::commit::conflict::conflict_path;
+use crate::commit::context::PutMode;
+use crate::commit::plan::{Memory, Plan};
+use crate::commit::replica::Replica;
+use crate::manifest::{Dir, Extents, Node, Update, path};
+
+fn setting(variable: &str, default: Duration) -> Duration {
+    std::env::var(variable).ok().and_then(|text| text.parse().ok()).map_or(default, Duration::from_millis)
+}
+
+/// How long a claim may stand before anyone deletes it, unless requests are slow.
+static CLAIM_LEASE: LazyLock<Duration> = LazyLock::new(|| setting("KEEPFS_CLAIM_LEASE_MS", Duration::from_secs(10)));
+static RECEIPT_LEASE: LazyLock<Duration> = LazyLock::new(|| setting("KEEPFS_RECEIPT_LEASE_MS", Duration::from_secs(3600)));
+
+/// How long the clean-up waits to share a request with the next commit. Commits closer together
+/// than this count as consecutive.
+const LINGER: Duration = Duration::from_millis(50);
+
+/// A mount keeps its claim between commits only if it has seen no other's for this long.
+const ALONE_AFTER: Duration = Duration::from_secs(2);
+
+/// Whether others may have cleared this receipt by now, so that its absence proves nothing.
+pub(in crate::commit) fn may_have_lost_receipt(id: &str) -> bool {
+    traces::age_of(id).is_some_and(|age| age >= *RECEIPT_LEASE)
+}
+
+struct Claim {
+    id: String,
+    /// The overlapping claims that were there first.
+    ahead: Vec<String>,
+}
+
+pub(in crate::commit) struct Claims {
+    replica: Arc<Replica>,
+    memory: Arc<Memory>,
+    /// This mount's name first, then those of dead mounts whose journals it took over.
+    own_names: Vec<String>,
+    counter: u32,
+    /// Between commits, this is a claim on the whole collection.
+    held: Option<Claim>,
+    /// A request of ours failed, so the collection may hold traces that we have not seen.
+    may_have_strays: bool,
+    /// For each of our receipts, the tree that we had looked at.
+    looks: HashMap<String, Dir>,
+    published_at: Option<Instant>,
+    is_consecutive: bool,
+    company_at: Option<Instant>,
+}
+
+/// One request in the making.
+#[derive(Default)]
+struct Edit {
+    update: Update,
+    supplied: Dir,
+    /// Displaced files that it moves to conflict names.
+    rescued: Vec<(String, String)>,
+}
+
+impl Edit {
+    fn set(&mut self, path: &str, source: String) {
+        self.update.replace_files.insert(path::absolute(path), source);
+    }
+
+    fn touch(&mut self, path: &str) {
+        self.supplied.insert("empty", Extents::default().into()).expect("the root is a directory");
+        self.set(path, "manifest_text/empty".into());
+    }
+}
+
+impl Claims {
+    pub fn new(replica: Arc<Replica>, memory: Arc<Memory>) -> Self {
+        Self {
+            replica,
+            memory,
+            own_names: vec![traces::new_mount_name()],
+            counter: 0,
+            held: None,
+            may_have_strays: false,
+            looks: HashMap::new(),
+            published_at: None,
+            is_consecutive: false,
+            company_at: None,
+        }
+    }
+
+    fn new_id(&mut self) -> String {
+        self.counter += 1;
+        traces::new_id(&self.own_names[0], self.counter)
+    }
+
+    fn is_own(&self, id: &str) -> bool {
+        self.own_names.iter().any(|name| name == mount_of(id))
+    }
+
+    fn traces(&self) -> Traces {
+        self.replica.known.lock().stock.traces.clone()
+    }
+
+    fn lease(&self) -> Duration {
+        CLAIM_LEASE.max(self.replica.known.lock().stock.update_time * 8)
+    }
+
+    /// Whether the tree was read so long ago that another client's new file could go unnoticed for
+    /// more than a request's time.
+    pub fn is_look_old(&self) -> bool {
+        let known = self.replica.known.lock();
+        known.current_at.is_none_or(|at| at.elapsed() > known.stock.update_time * 2 + Duration::from_millis(5))
+    }
+
+    /// Makes the batch's paths ours, and the replica's tree current. Returns the id to publish under.
+    pub async fn claim(&mut self, batch: &[Queued]) -> Result<String, Error> {
+        self.is_consecutive = self.published_at.is_some_and(|at| at.elapsed() < LINGER);
+        if self.replica.context.options.put_mode == PutMode::ApiOnly {
+            self.replica.refresh().await?;
+            return Ok(self.new_id());
+        }
+        if self.held.is_some() {
+            self.replica.refresh().await?;
+        }
+        loop {
+            let claim = match self.held.take() {
+                Some(claim) => claim,
+                None => self.make_claim(batch).await?,
+            };
+            if self.wait_turn(&claim).await? {
+                return Ok(self.held.insert(claim).id.clone());
+            }
+        }
+    }
+
+    async fn make_claim(&mut self, batch: &[Queued]) -> Result<Claim, Error> {
+        let changes = batch.iter().filter(|queued| !matches!(queued.change, Change::SetMeta { .. }));
+        let mut touched: BTreeSet<String> = BTreeSet::new();
+        for Queued { change, lineage, .. } in changes {
+            touched.extend(change.paths().map(str::to_owned));
+            touched.extend(self.memory.diversion(*lineage).map(|diversion| diversion.to));
+        }
+        let outermost = touched.iter().filter(|path| !path::ancestors(path).any(|dir| touched.contains(dir)));
+        let paths: Vec<String> = outermost.cloned().collect();
+        let id = self.new_id();
+        let mut edit = self.clean_up(Edit::default()).await?;
+        for path in &paths {
+            edit.touch(&path::join(&claim_name(&id), path));
+        }
+        let traces = self.send(edit, |_| None).await?;
+        Ok(self.claim_in(&traces, id, &paths))
+    }
+
+    fn claim_in(&self, traces: &Traces, id: String, paths: &[String]) -> Claim {
+        let others = traces.claims.iter().filter(|(other, _)| !self.is_own(other));
+        let ahead = others.filter(|(_, claim)| traces::overlap(&claim.value, paths));
+        Claim { id, ahead: ahead.map(|(other, _)| other.clone()).collect() }
+    }
+
+    /// False if someone took the claim for dead and deleted it.
+    async fn wait_turn(&mut self, claim: &Claim) -> Result<bool, Error> {
+        const SLOWEST_POLL: Duration = Duration::from_millis(250);
+        let mut read = self.replica.read.subscribe();
+        let mut poll = if self.replica.context.events_flow() { SLOWEST_POLL } else { Duration::from_millis(2) };
+        loop {
+            read.mark_unchanged();
+            let traces = self.traces();
+            if !traces.claims.contains_key(&claim.id) {
+                return Ok(false);
+            }
+            let mut ahead = claim.ahead.iter().filter_map(|id| traces.claims.get_key_value(id)).peekable();
+            if ahead.peek().is_none() {
+                return Ok(true);
+            }
+            let mut edit = Edit::default();
+            for (dead, _) in ahead.filter(|(_, claim)| claim.since.elapsed() >= self.lease()) {
+                tracing::warn!("clearing claim {dead:?} in {}: its mount has gone quiet", self.replica.id);
+                edit.set(&claim_name(dead), String::new());
+            }
+            if !edit.update.is_empty() {
+                self.send(edit, |_| None).await?;
+            } else if tokio::time::timeout(poll, read.changed()).await.is_err() {
+                self.replica.refresh().await?;
+                poll = SLOWEST_POLL.min(poll * 2);
+            }
+        }
+    }
+
+    /// Makes the planned changes in one request, which fails if the claim is gone and leaves a
+    /// receipt if it is not.
+    pub async fn publish(&mut self, id: &str, plan: &Plan, batch: &[Queued]) -> Result<(), Error> {
+        let edits = &plan.edits;
+        let (update, supplied) = edits.to_update();
+        let only_files = Update { replace_files: update.replace_files, ..Update::default() };
+        let mut edit = Edit { update: only_files, supplied, rescued: Vec::new() };
+        for dir in &update.make_directories {
+            edit.touch(&path::join(&dir[1..], &marker_name(id)));
+        }
+        let receipt = receipt_name(id);
+        for path in edits.by_path.keys().filter(|path| edits.destroys(path)) {
+            let name = edits.before.get(path).map(|seen| traces::displaced_name(path, &seen));
+            edit.set(&path::join(&receipt, &name.unwrap_or_default()), format!("current/{path}"));
+        }
+        let is_repeatable = |queued: &Queued| matches!(queued.change, Change::Write { base: Base::Absent, .. });
+        let mut next = None;
+        if self.held.take().is_some() {
+            edit.set(&path::join(&receipt, "claim"), format!("current/{}", claim_name(id)));
+            edit.set(&claim_name(id), String::new());
+            if self.is_consecutive && self.company_at.is_none_or(|at| at.elapsed() > ALONE_AFTER) {
+                edit.touch(&claim_name(next.insert(self.new_id())));
+            }
+        } else if !batch.iter().all(is_repeatable) {
+            edit.touch(&path::join(&receipt, "claim"));
+        }
+        let edit = self.clean_up(edit).await?;
+        self.looks.insert(id.to_owned(), edits.before.clone());
+        self.replica.known.lock().stock.has_attributes = true;
+        let traces = self.send(edit, |_| Some(edits.after.clone())).await?;
+        self.held = next.map(|id| self.claim_in(&traces, id, &[String::new()]));
+        self.published_at = Some(Instant::now());
+        Ok(())
+    }
+
+    /// Finds out whether a publish whose reply was lost took effect, and keeps it from landing later.
+    pub async fn resolve(&mut self, id: &str, after: Option<Dir>) -> Result<bool, Error> {
+        self.held = None;
+        if !self.is_own(id) {
+            self.own_names.push(mount_of(id).to_owned());
+        }
+        let mut edit = Edit::default();
+        edit.set(&claim_name(id), String::new());
+        let traces = self.send(edit, |traces| after.filter(|_| traces.receipts.contains_key(id))).await?;
+        Ok(traces.receipts.contains_key(id))
+    }
+
+    /// Forgets the claim after a failure. The next request deletes it.
+    pub fn abandon(&mut self) {
+        self.held = None;
+    }
+
+    async fn send(&mut self, edit: Edit, expected: impl FnOnce(&Traces) -> Option<Dir>) -> Result<Traces, Error> {
+        let request = Request::editing(edit.update, &edit.supplied);
+        let result = exchange::update(&self.replica, request, expected).await;
+        self.may_have_strays = result.is_err();
+        let traces = result?;
+        for (path, kept_as) in &edit.rescued {
+            self.replica.context.note_conflict(&self.replica.id, path, kept_as);
+        }
+        self.looks.retain(|id, _| traces.receipts.contains_key(id));
+        if traces.claims.keys().any(|id| !self.is_own(id)) {
+            self.company_at = Some(Instant::now());
+            self.replica.known.lock().other_writer_at = self.company_at;
+        }
+        Ok(traces)
+    }
+
+    /// When each trace is ours to remove: our own at once, others' when their lease is over.
+    fn removal_times(&self, traces: &Traces) -> Vec<(String, Instant)> {
+        let lease = self.lease();
+        let due = |id: &str, since: Instant, wait: Duration| if self.is_own(id) { since } else { since + wait };
+        let claims = traces.claims.iter().map(|(id, claim)| (claim_name(id), due(id, claim.since, lease)));
+        let markers = traces.markers.iter().map(|(path, id)| (path.clone(), due(&id.value, id.since, lease)));
+        let receipts = traces.receipts.iter().map(|(id, receipt)| {
+            // Few mounts live for an hour, so the receipt's own date counts too.
+            let before_watching = traces::age_of(id).unwrap_or_default().saturating_sub(receipt.since.elapsed());
+            let wait = RECEIPT_LEASE.saturating_sub(before_watching).max(lease);
+            (receipt_name(id), due(id, receipt.since, wait))
+        });
+        claims.chain(markers).chain(receipts).collect()
+    }
+
+    /// Adds to a request the removal of all traces that are due, keeping what their receipts hold
+    /// that nobody had seen.
+    async fn clean_up(&mut self, mut edit: Edit) -> Result<Edit, Error> {
+        if self.may_have_strays {
+            self.replica.refresh().await?;
+        }
+        let (traces, now) = (self.traces(), Instant::now());
+        let targets = edit.update.replace_files.clone();
+        let is_spoken_for = |path: &str| path::ancestors(path).any(|dir| targets.contains_key(&path::absolute(dir)));
+        for (path, _) in self.removal_times(&traces).iter().filter(|(path, due)| *due <= now && !is_spoken_for(path)) {
+            let receipt = traces.receipts.iter().find(|(id, _)| receipt_name(id) == *path);
+            if let Some((id, receipt)) = receipt {
+                let rescues = self.rescues(id, &receipt.value).await?;
+                // A rescue beside the request's own changes could collide with them.
+                if !rescues.is_empty() && targets.keys().any(|target| !traces::is_reserved_name(&target[1..])) {
+                    continue;
+                }
+                for Rescue { source, from, to } in rescues {
+                    edit.set(&to, format!("current/{path}/{source}"));
+                    edit.rescued.push((from, to));
+                }
+            }
+            edit.set(path, String::new());
+        }
+        Ok(edit)
+    }
+
+    async fn rescues(&self, id: &str, receipt: &Dir) -> Result<Vec<Rescue>, Error> {
+        let tree = self.replica.loaded().await?;
+        let mut rescues = Vec::new();
+        for (name, displaced) in receipt.entries() {
+            let Some((_, origin)) = traces::displaced_from(name).filter(|(seen, _)| *seen != displaced.tag()) else {
+                continue;
+            };
+            let mut files = Vec::new();
+            displaced.walk("", &mut |inner, node| {
+                if let Node::File(file) = node {
+                    files.push((inner.to_owned(), Content::from(&file.extents)));
+                }
+            });
+            let conflict = conflict_path(&tree, &origin);
+            for (inner, content) in files {
+                let from = path::join(&origin, &inner);
+                if let Some(seen) = self.looks.get(id).and_then(|look| look.file(&from))
+                    && self.memory.same_bytes(&self.replica.context, &content, &seen.extents).await?
+                {
+                    continue;
+                }
+                rescues.push(Rescue { source: path::join(name, &inner), from, to: path::join(&conflict, &inner) });
+            }
+        }
+        Ok(rescues)
+    }
+
+    /// When [`Self::tidy`] will have something to do.
+    pub fn tidy_at(&self) -> Option<Instant> {
+        let first = self.removal_times(&self.traces()).into_iter().map(|(_, due)| due).min();
+        let first = first.or(self.may_have_strays.then(Instant::now))?;
+        let in_the_way = self.held.as_ref().is_some_and(|held| self.traces().claims.keys().any(|id| *id != held.id));
+        Some(self.published_at.filter(|_| !in_the_way).map_or(first, |at| first.max(at + LINGER)))
+    }
+
+    /// Gives up the claim and removes all that is due.
+    pub async fn tidy(&mut self) -> Result<(), Error> {
+        self.held = None;
+        let traces = self.traces();
+        // Without events, what we think is another's leftover may long be gone.
+        if traces.claims.keys().chain(traces.receipts.keys()).any(|id| !self.is_own(id)) && self.is_look_old() {
+            self.replica.refresh().await?;
+        }
+        loop {
+            let edit = self.clean_up(Edit::default()).await?;
+            self.may_have_strays = false;
+            if edit.update.is_empty() {
+                return Ok(());
+            }
+            self.send(edit, |_| None).await?;
+        }
+    }
+}
+
+/// A displaced file that its replacer had not seen.
+struct Rescue {
+    /// Its path in the receipt.
+    source: String,
+    from: String,
+    to: String,
+}
