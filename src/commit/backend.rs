@@ -71,7 +71,9 @@ impl Backend {
 
     /// Whether this change is in an update that may or may not have taken effect.
     pub fn is_in_doubt(&self, number: u64) -> bool {
-        self.doubt.as_ref().is_some_and(|Doubt(attempt, _)| attempt.verdicts.binary_search_by_key(&number, |it| it.number).is_ok())
+        self.doubt.as_ref().is_some_and(|Doubt(attempt, _)| {
+            attempt.verdicts.binary_search_by_key(&number, |it| it.number).is_ok()
+        })
     }
 
     pub fn has_doubt(&self) -> bool {
@@ -84,7 +86,8 @@ impl Backend {
         if self.doubt.is_some() {
             return self.resolve().await;
         }
-        let only_attributes = batch.iter().all(|queued| matches!(queued.change, Change::SetMeta { .. }));
+        let only_attributes =
+            batch.iter().all(|queued| matches!(queued.change, Change::SetMeta { .. }));
         if self.replica.kind == Kind::Scratch || (self.is_stock() && only_attributes) {
             return self.apply_here(batch).await;
         } else if !self.is_stock() {
@@ -103,9 +106,15 @@ impl Backend {
         replica.loaded().await?;
         let _no_refresh = replica.exchange.lock().await;
         let look = replica.tree().ok_or(Error::Closed)?;
-        let Plan { edits, verdicts, .. } = plan(&replica.context, &self.memory, look, batch, None).await?;
+        let Plan { edits, verdicts, .. } =
+            plan(&replica.context, &self.memory, look, batch, None).await?;
         replica.install_local(edits.after);
-        Ok(Outcome { attempt: Attempt { key: String::new(), verdicts }, refused: Vec::new(), edits: None, is_guess: false })
+        Ok(Outcome {
+            attempt: Attempt { key: String::new(), verdicts },
+            refused: Vec::new(),
+            edits: None,
+            is_guess: false,
+        })
     }
 
     async fn commit_conditionally(&mut self, batch: &[Queued]) -> Result<Outcome, Error> {
@@ -113,8 +122,11 @@ impl Backend {
         let (context, contents) = (&replica.context, contents(batch));
         // A second change to a path may need the first one's bytes from Keep.
         let mut paths = HashSet::new();
-        let are_apart = batch.iter().flat_map(|queued| queued.change.paths()).all(|path| paths.insert(path));
-        let packed = are_apart.then(|| context.blocks.pack_small(&contents, conditional::INLINE_LIMIT)).flatten();
+        let are_apart =
+            batch.iter().flat_map(|queued| queued.change.paths()).all(|path| paths.insert(path));
+        let packed = are_apart
+            .then(|| context.blocks.pack_small(&contents, conditional::INLINE_LIMIT))
+            .flatten();
         if packed.is_none() {
             context.blocks.store(&contents, &self.placement).await?;
         }
@@ -127,7 +139,8 @@ impl Backend {
         if turn.is_some() {
             replica.refresh().await?;
         }
-        let plan = plan(context, &self.memory, replica.loaded().await?, batch, packed.as_ref()).await?;
+        let plan =
+            plan(context, &self.memory, replica.loaded().await?, batch, packed.as_ref()).await?;
         let attempt = self.announce(conditional::new_key(), &plan);
         let result = conditional::commit(&replica, &attempt.key, &plan, packed.as_ref()).await;
         if result.as_ref().is_ok_and(|refused| !refused.is_empty()) {
@@ -144,10 +157,12 @@ impl Backend {
         if contents.iter().map(|content| content.unstored_len()).sum::<u64>() > UPLOADED_MEANWHILE {
             context.blocks.store(&contents, &placement).await?;
         }
-        let needs_turn = context.options.put_mode == PutMode::MandateToken && context.tokens.is_shared();
+        let needs_turn =
+            context.options.put_mode == PutMode::MandateToken && context.tokens.is_shared();
         let _turn = if needs_turn { turn::take(&replica, batch).await? } else { None };
         let claims = self.claims.as_mut().ok_or(Error::Closed)?;
-        let (stored, id) = tokio::join!(context.blocks.store(&contents, &placement), claims.claim(batch));
+        let (stored, id) =
+            tokio::join!(context.blocks.store(&contents, &placement), claims.claim(batch));
         let id = stored.map_err(Error::from).and(id)?;
         if claims.is_look_old() {
             replica.refresh().await?;
@@ -167,9 +182,16 @@ impl Backend {
         attempt
     }
 
-    fn conclude(&mut self, attempt: Attempt, plan: Plan, result: Result<Vec<usize>, Error>) -> Result<Outcome, Error> {
+    fn conclude(
+        &mut self,
+        attempt: Attempt,
+        plan: Plan,
+        result: Result<Vec<usize>, Error>,
+    ) -> Result<Outcome, Error> {
         match result {
-            Ok(refused) => Ok(Outcome { attempt, refused, edits: Some(plan.edits), is_guess: false }),
+            Ok(refused) => {
+                Ok(Outcome { attempt, refused, edits: Some(plan.edits), is_guess: false })
+            }
             Err(error) => {
                 self.doubt = error.may_have_applied().then(|| Doubt(attempt, Some(plan.edits)));
                 Err(error)

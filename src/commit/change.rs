@@ -32,18 +32,50 @@ pub enum Base<C = Content> {
 /// One filesystem operation. The journal holds it with another type of content.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Change<C = Content> {
-    Write { path: String, content: C, base: Base<C>, meta: Meta },
+    Write {
+        path: String,
+        content: C,
+        base: Base<C>,
+        meta: Meta,
+    },
     /// Goes after whatever the file holds by then.
-    Append { path: String, tail: C, meta: Meta },
+    Append {
+        path: String,
+        tail: C,
+        meta: Meta,
+    },
     /// Does nothing if the file no longer holds what was seen.
-    Remove { path: String, seen: C },
-    Rename { from: String, to: String, base: Base<C> },
-    MakeDir { path: String, exclusive: bool, meta: Meta },
-    RemoveDir { path: String },
+    Remove {
+        path: String,
+        seen: C,
+    },
+    Rename {
+        from: String,
+        to: String,
+        base: Base<C>,
+    },
+    MakeDir {
+        path: String,
+        exclusive: bool,
+        meta: Meta,
+    },
+    RemoveDir {
+        path: String,
+    },
     /// Takes along whatever the directory holds by then.
-    RenameDir { from: String, to: String, exclusive: bool },
-    Exchange { one: String, other: String },
-    SetMeta { path: String, patch: Meta },
+    RenameDir {
+        from: String,
+        to: String,
+        exclusive: bool,
+    },
+    Exchange {
+        one: String,
+        other: String,
+    },
+    SetMeta {
+        path: String,
+        patch: Meta,
+    },
 }
 
 impl<C> Base<C> {
@@ -58,7 +90,7 @@ impl<C> Base<C> {
 
 impl<C> Change<C> {
     /// The path that the change starts from, and the one that it leads to if that is another.
-    pub(super) fn ends(&self) -> (&str, Option<&str>) {
+    pub fn ends(&self) -> (&str, Option<&str>) {
         match self {
             Self::Write { path, .. }
             | Self::Append { path, .. }
@@ -78,7 +110,7 @@ impl<C> Change<C> {
     }
 
     /// The bytes that must be in Keep first.
-    pub(super) fn content(&self) -> Option<&C> {
+    pub fn content(&self) -> Option<&C> {
         match self {
             Self::Write { content, .. } | Self::Append { tail: content, .. } => Some(content),
             _ => None,
@@ -93,14 +125,20 @@ impl<C> Change<C> {
                 let (content, base) = (convert(content), base.map(&mut convert));
                 Change::Write { path, content, base, meta: meta.clone() }
             }
-            Self::Append { tail, meta, .. } => Change::Append { path, tail: convert(tail), meta: meta.clone() },
+            Self::Append { tail, meta, .. } => {
+                Change::Append { path, tail: convert(tail), meta: meta.clone() }
+            }
             Self::Remove { seen, .. } => Change::Remove { path, seen: convert(seen) },
-            Self::Rename { base, .. } => Change::Rename { from: path, to, base: base.map(&mut convert) },
+            Self::Rename { base, .. } => {
+                Change::Rename { from: path, to, base: base.map(&mut convert) }
+            }
             Self::MakeDir { exclusive, meta, .. } => {
                 Change::MakeDir { path, exclusive: *exclusive, meta: meta.clone() }
             }
             Self::RemoveDir { .. } => Change::RemoveDir { path },
-            Self::RenameDir { exclusive, .. } => Change::RenameDir { from: path, to, exclusive: *exclusive },
+            Self::RenameDir { exclusive, .. } => {
+                Change::RenameDir { from: path, to, exclusive: *exclusive }
+            }
             Self::Exchange { .. } => Change::Exchange { one: path, other: to },
             Self::SetMeta { patch, .. } => Change::SetMeta { path, patch: patch.clone() },
         }

@@ -1,11 +1,12 @@
 //! One collection: its tree, and the queue for changes to it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
+use super::Error;
 use super::change::{Change, Lineage};
 use super::conflict::save_locally;
 use super::journal::{Journal, replay_abandoned};
@@ -13,7 +14,6 @@ use super::plan::Memory;
 use super::queue::{Barrier, Queue, Ticket, Urgency};
 use super::replica::{Kind, Observer, Replica};
 use super::worker::Inheritance;
-use super::Error;
 use crate::arvados::Placement;
 use crate::blocks::{Content, Part};
 use crate::manifest::{self, Dir};
@@ -85,12 +85,18 @@ impl Collection {
         self.replica.refresh().await
     }
 
+    /// The same, but it gives up soon on a server that is away.
+    pub async fn refresh_if_answering(&self) {
+        self.replica.refresh_if_answering().await;
+    }
+
     /// Whether we have just heard from the server, and have lately seen nobody else write.
     pub fn is_written_alone(&self) -> bool {
         const JUST_NOW: Duration = Duration::from_millis(100);
         const LATELY: Duration = Duration::from_secs(10);
         let known = self.replica.known.lock();
-        known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW) && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
+        known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW)
+            && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
     }
 
     /// Fetches new signatures for the tree, and for what its observer holds open.
@@ -98,8 +104,13 @@ impl Collection {
         self.replica.renew().await
     }
 
-    pub fn observe(&self, observer: Arc<dyn Observer>) {
+    pub fn observe(&self, observer: Weak<dyn Observer>) {
         self.replica.observe(observer);
+    }
+
+    /// Asks the server whether we may write to it.
+    pub async fn check_permission(&self) -> Result<(), Error> {
+        self.replica.check_permission().await
     }
 
     /// Where its blocks go.
@@ -132,7 +143,12 @@ impl Collection {
         self.submit(lineage, change, Urgency::Deferred).await
     }
 
-    async fn submit(&self, lineage: Lineage, mut change: Change, urgency: Urgency) -> Result<Ticket, Error> {
+    async fn submit(
+        &self,
+        lineage: Lineage,
+        mut change: Change,
+        urgency: Urgency,
+    ) -> Result<Ticket, Error> {
         let queue = self.queue().await?;
         if let Change::Write { content, .. } | Change::Append { tail: content, .. } = &mut change {
             self.localize(content).await?;
@@ -142,9 +158,7 @@ impl Collection {
 
     /// A manifest cannot name a block by another cluster's signature, so such blocks are copied.
     async fn localize(&self, content: &mut Content) -> Result<(), Error> {
-        let is_remote = |part: &Part| {
-            matches!(part, Part::Stored(extent) if extent.block.signature().is_none() && extent.block.expires().is_some())
-        };
+        let is_remote = |part: &Part| matches!(part, Part::Stored(extent) if extent.block.signature().is_none() && extent.block.expires().is_some());
         let mut parts: Vec<_> = content.parts().into_iter().collect();
         if !parts.iter().any(is_remote) {
             return Ok(());
@@ -152,7 +166,12 @@ impl Collection {
         let placement = self.placement().await?;
         for part in parts.iter_mut().filter(|part| is_remote(part)) {
             if let Part::Stored(extent) = part {
-                let copies = self.replica.context.blocks.rewrite(std::slice::from_ref(extent), &placement).await?;
+                let copies = self
+                    .replica
+                    .context
+                    .blocks
+                    .rewrite(std::slice::from_ref(extent), &placement)
+                    .await?;
                 *extent = copies.into_iter().next().ok_or(Error::Closed)?;
             }
         }
@@ -172,7 +191,13 @@ impl Collection {
             let (_, placement) = tokio::try_join!(self.tree(), self.placement())?;
             let journaled = replica.kind == Kind::Mutable && replica.context.options.write_back;
             let journal = journaled.then(|| Arc::new(Journal::new(replica)));
-            Ok(Queue::start(replica.clone(), self.memory.clone(), placement, journal, Inheritance::default()))
+            Ok(Queue::start(
+                replica.clone(),
+                self.memory.clone(),
+                placement,
+                journal,
+                Inheritance::default(),
+            ))
         };
         match self.queue.get() {
             Some(queue) => Ok(queue),
@@ -180,14 +205,10 @@ impl Collection {
         }
     }
 
-    /// The conflict path at which a file that lost a clash has ended up.
-    pub fn diversion(&self, lineage: Lineage) -> Option<String> {
-        self.memory.diversion(lineage).map(|diversion| diversion.to)
-    }
-
-    /// Forgets that, once the caller knows the file by its new path.
-    pub fn forget_diversion(&self, lineage: Lineage) {
-        self.memory.forget(lineage);
+    /// The conflict path at which a file that lost a clash has ended up. Until this is called, later
+    /// changes of that lineage follow it there; afterwards they must name that path.
+    pub fn take_diversion(&self, lineage: Lineage) -> Option<String> {
+        self.memory.take_diversion(lineage).map(|diversion| diversion.to)
     }
 
     /// Waits until all that was queued is stored, and no claim or receipt of ours is left.
@@ -226,7 +247,8 @@ impl Collection {
     /// Keeps bytes that were meant for `path` and will not be stored in a local folder, and logs it.
     /// Unless the writer `was_told`, the process will end in failure.
     pub async fn save_locally(&self, path: &str, content: &Content, cause: &Error, was_told: bool) {
-        let (Ok(report) | Err(report)) = save_locally(&self.replica, path, Some(content), cause).await;
+        let (Ok(report) | Err(report)) =
+            save_locally(&self.replica, path, Some(content), cause).await;
         match was_told && !self.defers() {
             true => self.replica.context.note_error(report.to_string()),
             false => self.replica.context.note_loss(report),

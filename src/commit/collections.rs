@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::RecvError;
 
 use super::context::{Context, Options, Stats};
 use super::replica::{Kind, Notice, Replica};
@@ -28,9 +28,23 @@ struct Inner {
 }
 
 impl Collections {
-    pub fn new(api: Api, blocks: Blocks, tokens: Tokens, events: Option<Events>, options: Options) -> Self {
+    pub fn new(
+        api: Api,
+        blocks: Blocks,
+        tokens: Tokens,
+        events: Option<Events>,
+        options: Options,
+    ) -> Self {
         let heard = events.as_ref().map(Events::subscribe);
-        let context = Arc::new(Context { api, blocks, tokens, events, options, stats: Mutex::default(), first_loss: Mutex::default() });
+        let context = Arc::new(Context {
+            api,
+            blocks,
+            tokens,
+            events,
+            options,
+            stats: Mutex::default(),
+            first_loss: Mutex::default(),
+        });
         let inner = Arc::new(Inner { context, by_id: Mutex::default() });
         if let Some(heard) = heard {
             tokio::spawn(pass_on_events(Arc::downgrade(&inner), heard));
@@ -88,7 +102,9 @@ impl Collections {
     /// An empty collection that has no record: its blocks go to Keep, and its tree stays here.
     pub fn scratch(&self, placement: Placement) -> Arc<Collection> {
         let id = format!("tmp-{:016x}", rand::random::<u64>());
-        self.insert(&id, || Replica::new(self.0.context.clone(), id.clone(), Kind::Scratch, Some(placement)))
+        self.insert(&id, || {
+            Replica::new(self.0.context.clone(), id.clone(), Kind::Scratch, Some(placement))
+        })
     }
 
     fn insert(&self, id: &str, new: impl FnOnce() -> Arc<Replica>) -> Arc<Collection> {
@@ -98,7 +114,10 @@ impl Collections {
     /// Settles every collection, and returns the first failure.
     pub async fn settle(&self) -> Result<(), Error> {
         let all = self.0.all();
-        futures::future::join_all(all.iter().map(|collection| collection.settle())).await.into_iter().collect()
+        futures::future::join_all(all.iter().map(|collection| collection.settle()))
+            .await
+            .into_iter()
+            .collect()
     }
 
     /// Settles for the last time. Fails if anything that was ever accepted is not stored.
@@ -116,7 +135,8 @@ impl Inner {
 
     /// Drops the trees that were used longest ago until the rest fit their budget.
     fn evict(&self, all: &[Arc<Collection>]) {
-        let mut loaded: Vec<_> = all.iter().filter_map(|it| Some((it.replica.usage()?, &it.replica))).collect();
+        let mut loaded: Vec<_> =
+            all.iter().filter_map(|it| Some((it.replica.usage()?, &it.replica))).collect();
         loaded.sort_by_key(|((used_at, _), _)| *used_at);
         let mut total: usize = loaded.iter().map(|((_, bytes), _)| bytes).sum();
         // The last one used stays, however large.
@@ -136,7 +156,8 @@ async fn pass_on_events(inner: Weak<Inner>, mut heard: Receiver<Event>) {
             (Err(RecvError::Closed), _) | (_, None) => return,
             (Ok(Event::Changed { uuid, portable_data_hash, version, .. }), Some(inner)) => {
                 let collection = inner.by_id.lock().get(&uuid).cloned();
-                collection.map(|it| it.replica.notice(Notice { version, hash: portable_data_hash }));
+                collection
+                    .map(|it| it.replica.notice(Notice { version, hash: portable_data_hash }));
             }
             (Ok(Event::Gap) | Err(RecvError::Lagged(_)), Some(inner)) => {
                 for collection in inner.all() {
@@ -151,19 +172,26 @@ async fn keep_up(inner: Weak<Inner>) {
     loop {
         tokio::time::sleep(UPKEEP_EVERY).await;
         let Some(inner) = inner.upgrade() else { return };
-        inner.by_id.lock().retain(|_, it| Arc::strong_count(it) > 1 || it.replica.usage().is_some());
+        inner
+            .by_id
+            .lock()
+            .retain(|_, it| Arc::strong_count(it) > 1 || it.replica.usage().is_some());
         let all = inner.all();
         inner.evict(&all);
         for collection in all {
             let renews = collection.replica.take_renewal();
-            let cleans = collection.is_writable() && collection.replica.known.lock().stock.has_traces();
+            let cleans =
+                collection.is_writable() && collection.replica.known.lock().stock.has_traces();
             if renews || cleans {
                 tokio::spawn(async move {
                     if cleans {
                         let _ = collection.queue().await;
                     }
                     if renews && let Err(error) = collection.renew().await {
-                        tracing::warn!("cannot renew the signatures of {}: {error}", collection.id());
+                        tracing::warn!(
+                            "cannot renew the signatures of {}: {error}",
+                            collection.id()
+                        );
                     }
                 });
             }

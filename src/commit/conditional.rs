@@ -44,7 +44,8 @@ impl Request<'_> {
     /// The only way to send `manifest_text`. Beside an empty `replace_files` it would become the
     /// whole collection.
     pub fn editing(update: Update, supplied: &Dir) -> Self {
-        let is_used = update.replace_files.values().any(|source| source.starts_with("manifest_text/"));
+        let is_used =
+            update.replace_files.values().any(|source| source.starts_with("manifest_text/"));
         let manifest_text = is_used.then(|| manifest::print(supplied));
         Self { collection: Attributes { manifest_text }, update, ..Self::default() }
     }
@@ -62,7 +63,12 @@ pub(super) fn new_key() -> String {
 }
 
 /// Returns the groups that the server refused.
-pub(super) async fn commit(replica: &Replica, key: &str, plan: &Plan, packed: Option<&Packed>) -> Result<Vec<usize>, Error> {
+pub(super) async fn commit(
+    replica: &Replica,
+    key: &str,
+    plan: &Plan,
+    packed: Option<&Packed>,
+) -> Result<Vec<usize>, Error> {
     let (mut update, supplied) = plan.edits.to_update();
     update.preconditions.clone_from(&plan.groups);
     let mut request = Request::editing(update, &supplied);
@@ -70,7 +76,8 @@ pub(super) async fn commit(replica: &Replica, key: &str, plan: &Plan, packed: Op
     let reply = send(replica, key, request).await?;
     if let (Some(packed), Some(tree)) = (packed, replica.tree()) {
         let files = plan.edits.by_path.keys().filter_map(|path| tree.file(path));
-        let mut blocks = files.flat_map(|file| file.extents.iter().rev()).map(|extent| &extent.block);
+        let mut blocks =
+            files.flat_map(|file| file.extents.iter().rev()).map(|extent| &extent.block);
         if let Some(signed) = blocks.find(|block| block.id() == packed.id()) {
             packed.stored(signed);
         }
@@ -79,7 +86,11 @@ pub(super) async fn commit(replica: &Replica, key: &str, plan: &Plan, packed: Op
 }
 
 /// Finds out what became of a request whose reply was lost, and keeps it from landing later.
-pub(super) async fn resolve(replica: &Replica, key: &str, groups: usize) -> Result<Vec<usize>, Error> {
+pub(super) async fn resolve(
+    replica: &Replica,
+    key: &str,
+    groups: usize,
+) -> Result<Vec<usize>, Error> {
     // If this request is itself the first with the key, a repeat of it must also say that nothing
     // was applied. So it has as many groups, each of which fails: the root is never absent.
     let impossible = BTreeMap::from([("/".to_owned(), manifest::Precondition::Absent)]);
@@ -87,7 +98,10 @@ pub(super) async fn resolve(replica: &Replica, key: &str, groups: usize) -> Resu
     Ok(send(replica, key, Request { update, ..Request::default() }).await?.refused)
 }
 
-pub(super) async fn replace_segments(replica: &Replica, replace_segments: BTreeMap<String, String>) -> Result<(), Error> {
+pub(super) async fn replace_segments(
+    replica: &Replica,
+    replace_segments: BTreeMap<String, String>,
+) -> Result<(), Error> {
     send(replica, &new_key(), Request { replace_segments, ..Request::default() }).await.map(drop)
 }
 
@@ -99,9 +113,18 @@ async fn send(replica: &Replica, key: &str, request: Request<'_>) -> Result<Repl
             _ => replica.loaded().await?,
         };
     };
-    let request = Request { select: &["uuid"], idempotency_key: Some(key), changes_since: Some(since), ..request };
+    let request = Request {
+        select: &["uuid"],
+        idempotency_key: Some(key),
+        changes_since: Some(since),
+        ..request
+    };
     let asked = Instant::now();
-    let mut reply: Reply = replica.context.api.send(Method::PUT, &replica.api_path(), &request, Resend::Always).await?;
+    let mut reply: Reply = replica
+        .context
+        .api
+        .send(Method::PUT, &replica.api_path(), &request, Resend::Always)
+        .await?;
     let mut reader = DeltaReader::new(tree);
     let (version, tree) = reader
         .feed(reply.changes.as_bytes())

@@ -20,7 +20,8 @@ fn conflict_name(name: &str) -> String {
 
 /// A new path beside `wanted`. If a parent has become a file, that parent gets the conflict name.
 pub(super) fn conflict_path(tree: &Dir, wanted: &str) -> String {
-    let taken = path::ancestors(wanted).find(|parent| tree.file(parent).is_some()).unwrap_or(wanted);
+    let taken =
+        path::ancestors(wanted).find(|parent| tree.file(parent).is_some()).unwrap_or(wanted);
     let (parent, name) = path::split(taken);
     let rest = path::beneath(wanted, taken).unwrap_or_default();
     path::join(&path::join(parent, &conflict_name(name)), rest)
@@ -28,7 +29,12 @@ pub(super) fn conflict_path(tree: &Dir, wanted: &str) -> String {
 
 /// Saves the bytes of a change that the collection did not take. Returns a report that says
 /// where, as an error too if they could not be saved.
-pub(super) async fn save_locally(replica: &Replica, path: &str, content: Option<&Content>, cause: &Error) -> Result<Error, Error> {
+pub(super) async fn save_locally(
+    replica: &Replica,
+    path: &str,
+    content: Option<&Content>,
+    cause: &Error,
+) -> Result<Error, Error> {
     let context = &replica.context;
     let dir = context.options.state_dir.join("rejected").join(&replica.id);
     let saved = match content {
@@ -48,7 +54,12 @@ pub(super) async fn save_locally(replica: &Replica, path: &str, content: Option<
     Ok(report)
 }
 
-async fn write_file(context: &Context, dir: PathBuf, name: &str, content: &Content) -> Result<PathBuf, Error> {
+async fn write_file(
+    context: &Context,
+    dir: PathBuf,
+    name: &str,
+    content: &Content,
+) -> Result<PathBuf, Error> {
     const STEP: usize = 1 << 20;
     make_private_dir(&dir).map_err(Error::local(&dir))?;
     let saved = dir.join(conflict_name(name));

@@ -92,7 +92,8 @@ pub(super) struct Context {
 
 impl Context {
     pub fn note_conflict(&self, collection: &str, path: &str, kept_as: &str) {
-        let message = format!("conflict in {collection}: two versions of {path:?}; one is now {kept_as:?}");
+        let message =
+            format!("conflict in {collection}: two versions of {path:?}; one is now {kept_as:?}");
         tracing::warn!("{message}");
         let mut stats = self.stats.lock();
         stats.conflicts += 1;

@@ -30,7 +30,9 @@ pub enum Error {
     Api(#[from] arvados::Error),
     #[error(transparent)]
     Blocks(#[from] blocks::Error),
-    #[error("collection {0} does not exist, is in the trash, or is not readable with this API token")]
+    #[error(
+        "collection {0} does not exist, is in the trash, or is not readable with this API token"
+    )]
     NoCollection(String),
     #[error("the manifest of collection {0} is malformed: {1}")]
     Manifest(String, manifest::ParseError),
@@ -45,8 +47,8 @@ pub enum Error {
     #[error("the update may or may not have been stored: {0}")]
     InDoubt(Box<Error>),
     #[error(
-        "{cause}. The changes are safe in {journal:?}. The next mount of the collection on this \
-         host sends them: keepfs mount --collection {collection} DIR --exec true"
+        "{cause}. The changes are safe in {journal:?}. To send them, run `keepfs sync \
+         keep:{collection}` on this host, or mount the collection again"
     )]
     Unsent { journal: PathBuf, collection: String, cause: Box<Error> },
     #[error("{path:?} was not stored in {collection}: {cause}{}", .saved.as_ref().map(|saved| format!(". Its bytes are in {saved:?}")).unwrap_or_default())]
@@ -80,7 +82,9 @@ impl Error {
             Self::Api(error) => error.is_full(),
             Self::Blocks(error) => error.is_full(),
             Self::Unsent { cause, .. } => cause.is_full(),
-            Self::Local(_, error) => matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)),
+            Self::Local(_, error) => {
+                matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT))
+            }
             _ => false,
         }
     }

@@ -70,10 +70,17 @@ impl Queue {
     }
 
     /// Queues a change. A deferred one is in the journal when this returns.
-    pub async fn submit(&self, lineage: Lineage, change: Change, urgency: Urgency) -> Result<Ticket, Error> {
+    pub async fn submit(
+        &self,
+        lineage: Lineage,
+        change: Change,
+        urgency: Urgency,
+    ) -> Result<Ticket, Error> {
         /// Journaling more than this would hold up the thread for too long.
         const WRITTEN_IN_PLACE: u64 = 1 << 20;
-        let Some(journal) = self.journal_for(urgency) else { return self.push(lineage, change, urgency) };
+        let Some(journal) = self.journal_for(urgency) else {
+            return self.push(lineage, change, urgency);
+        };
         if journal.is_full() {
             self.barrier(Barrier::Clean).await?;
         }
@@ -81,7 +88,9 @@ impl Queue {
             return self.push(lineage, change, urgency);
         }
         let queue = self.clone();
-        tokio::task::spawn_blocking(move || queue.push(lineage, change, urgency)).await.map_err(|_| Error::Closed)?
+        tokio::task::spawn_blocking(move || queue.push(lineage, change, urgency))
+            .await
+            .map_err(|_| Error::Closed)?
     }
 
     fn journal_for(&self, urgency: Urgency) -> Option<&Journal> {

@@ -41,7 +41,15 @@ fn is_small(extent: &&Extent) -> bool {
 impl Repacker {
     pub fn new(replica: Arc<Replica>, placement: Placement) -> Self {
         let (paths, blocks) = Default::default();
-        Self { replica, placement, paths, blocks, noted_at: Instant::now(), preparing: None, prepared: None }
+        Self {
+            replica,
+            placement,
+            paths,
+            blocks,
+            noted_at: Instant::now(),
+            preparing: None,
+            prepared: None,
+        }
     }
 
     pub fn note(&mut self, edits: &Edits) {
@@ -53,12 +61,16 @@ impl Repacker {
         for (target, edit) in &edits.by_path {
             match edit {
                 Edit::Put(extents) if extents.iter().any(|extent| is_small(&extent)) => {
-                    self.blocks.extend(extents.iter().filter(is_small).map(|extent| extent.block.id()));
+                    self.blocks
+                        .extend(extents.iter().filter(is_small).map(|extent| extent.block.id()));
                     written.insert(target.clone());
                 }
                 Edit::Move(from) => {
-                    let moved = keys_beneath(&self.paths, from).chain(self.paths.get_key_value(from).map(|(path, ())| path));
-                    written.extend(moved.filter_map(|old| Some(path::join(target, path::beneath(old, from)?))));
+                    let moved = keys_beneath(&self.paths, from)
+                        .chain(self.paths.get_key_value(from).map(|(path, ())| path));
+                    written.extend(
+                        moved.filter_map(|old| Some(path::join(target, path::beneath(old, from)?))),
+                    );
                 }
                 _ => {}
             }
@@ -115,7 +127,9 @@ impl Repacker {
             && extents.len() < MOST_EXTENTS
             && let Some((path, ())) = self.paths.pop_first()
         {
-            for extent in tree.file(&path).iter().flat_map(|file| file.extents.iter()).filter(is_small) {
+            for extent in
+                tree.file(&path).iter().flat_map(|file| file.extents.iter()).filter(is_small)
+            {
                 if seen.insert((extent.block.id(), extent.offset, extent.len)) {
                     bytes += extent.len as usize;
                     extents.push(extent.clone());
@@ -133,8 +147,13 @@ impl Repacker {
         let (replica, placement) = (self.replica.clone(), self.placement.clone());
         self.preparing = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             let packed = replica.context.blocks.rewrite(&extents, &placement).await;
-            let packed = packed.inspect_err(|error| tracing::warn!("cannot repack {}: {error}", replica.id)).ok()?;
-            Some((blocks, extents.iter().zip(&packed).map(|(old, new)| Repack::entry(old, new)).collect()))
+            let packed = packed
+                .inspect_err(|error| tracing::warn!("cannot repack {}: {error}", replica.id))
+                .ok()?;
+            Some((
+                blocks,
+                extents.iter().zip(&packed).map(|(old, new)| Repack::entry(old, new)).collect(),
+            ))
         })));
     }
 }

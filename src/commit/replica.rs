@@ -1,7 +1,7 @@
 //! This process's copy of one collection's tree, and how it keeps up with the server.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
@@ -52,7 +52,7 @@ pub(super) struct Replica {
     pub updating: tokio::sync::Mutex<()>,
     /// Ticks whenever the server's state has been read.
     pub read: watch::Sender<()>,
-    observer: Mutex<Option<Arc<dyn Observer>>>,
+    observers: Mutex<Vec<Weak<dyn Observer>>>,
     placement: OnceCell<Placement>,
 }
 
@@ -92,7 +92,12 @@ fn now_seconds() -> i64 {
 }
 
 impl Replica {
-    pub fn new(context: Arc<Context>, id: String, kind: Kind, placement: Option<Placement>) -> Arc<Self> {
+    pub fn new(
+        context: Arc<Context>,
+        id: String,
+        kind: Kind,
+        placement: Option<Placement>,
+    ) -> Arc<Self> {
         let mut known = Known::default();
         if kind == Kind::Scratch {
             known.tree = Some(Dir::default());
@@ -106,13 +111,19 @@ impl Replica {
             exchange: tokio::sync::Mutex::default(),
             updating: tokio::sync::Mutex::default(),
             read: watch::Sender::default(),
-            observer: Mutex::default(),
+            observers: Mutex::default(),
             placement: OnceCell::new_with(placement),
         })
     }
 
-    pub fn observe(&self, observer: Arc<dyn Observer>) {
-        *self.observer.lock() = Some(observer);
+    pub fn observe(&self, observer: Weak<dyn Observer>) {
+        let mut observers = self.observers.lock();
+        observers.retain(|observer| observer.strong_count() > 0);
+        observers.push(observer);
+    }
+
+    fn observers(&self) -> Vec<Arc<dyn Observer>> {
+        self.observers.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn api_path(&self) -> String {
@@ -138,7 +149,10 @@ impl Replica {
     pub async fn check_permission(&self) -> Result<(), Error> {
         if self.kind == Kind::Mutable {
             let nothing = json!({ "collection": {}, "select": ["uuid"] });
-            self.context.api.send::<IgnoredAny>(Method::PUT, &self.api_path(), &nothing, Resend::IfUnsent).await?;
+            self.context
+                .api
+                .send::<IgnoredAny>(Method::PUT, &self.api_path(), &nothing, Resend::IfUnsent)
+                .await?;
         }
         Ok(())
     }
@@ -165,12 +179,13 @@ impl Replica {
         let Ok(_no_refresh) = self.exchange.try_lock() else { return false };
         let mut known = self.known.lock();
         let is_needed = known.pending > 0 || known.stock.has_attributes || known.stock.has_traces();
-        !is_needed && known.used_at.is_none_or(|at| at.elapsed() > IDLE) && known.tree.take().is_some()
+        !is_needed
+            && known.used_at.is_none_or(|at| at.elapsed() > IDLE)
+            && known.tree.take().is_some()
     }
 
     fn open_contents(&self) -> Vec<Content> {
-        let observer = self.observer.lock().clone();
-        observer.map(|observer| observer.open_contents()).unwrap_or_default()
+        self.observers().iter().flat_map(|observer| observer.open_contents()).collect()
     }
 
     pub fn tree(&self) -> Option<Dir> {
@@ -194,7 +209,9 @@ impl Replica {
         const FOR_GOOD: Duration = Duration::from_secs(24 * 3600);
         match (self.kind, self.known.lock().current_at) {
             (Kind::Mutable, None) => Duration::ZERO,
-            (Kind::Mutable, Some(at)) => self.context.options.refresh_time.saturating_sub(at.elapsed()),
+            (Kind::Mutable, Some(at)) => {
+                self.context.options.refresh_time.saturating_sub(at.elapsed())
+            }
             _ => FOR_GOOD,
         }
     }
@@ -203,12 +220,18 @@ impl Replica {
     /// known tree stays in use, so that a job can go on reading and journaling.
     pub async fn recent(self: &Arc<Self>) -> Result<Dir, Error> {
         if self.time_to_live().is_zero() && self.tree().is_some() {
-            let (asked, mut read) = (Instant::now(), self.read.subscribe());
-            let since = self.notice(Notice::default());
-            let is_current = |(): &()| self.known.lock().current_at >= Some(asked);
-            let _ = tokio::time::timeout_at((since + PATIENCE).into(), read.wait_for(is_current)).await;
+            self.refresh_if_answering().await;
         }
         self.loaded().await
+    }
+
+    /// Catches up, but waits only a little for a server that is away, and only the first time.
+    pub async fn refresh_if_answering(self: &Arc<Self>) {
+        let (asked, mut read) = (Instant::now(), self.read.subscribe());
+        let since = self.notice(Notice::default());
+        let is_current =
+            |(): &()| self.kind != Kind::Mutable || self.known.lock().current_at >= Some(asked);
+        let _ = tokio::time::timeout_at((since + PATIENCE).into(), read.wait_for(is_current)).await;
     }
 
     /// Takes in every change that was stored before this call.
@@ -224,7 +247,9 @@ impl Replica {
         self.fetch(Instant::now(), true).await?;
         let (mut fresh, open) = (HashMap::new(), self.open_contents());
         self.loaded().await?.for_each_file(&mut |file| {
-            fresh.extend(file.extents.iter().map(|extent| (extent.block.id(), extent.block.clone())));
+            fresh.extend(
+                file.extents.iter().map(|extent| (extent.block.id(), extent.block.clone())),
+            );
         });
         for part in open.iter().flat_map(Content::parts) {
             if let Part::Stored(Extent { block, .. }) = part
@@ -263,7 +288,9 @@ impl Replica {
             stock::fetch(self, whole).await
         };
         match result {
-            Err(error) if error.status() == Some(404) => return Err(Error::NoCollection(self.id.clone())),
+            Err(error) if error.status() == Some(404) => {
+                return Err(Error::NoCollection(self.id.clone()));
+            }
             result => result?,
         }
         if whole {
@@ -354,14 +381,14 @@ impl Replica {
             let mut known = self.known.lock();
             update(&mut known).map(|new| (known.tree.replace(new.clone()), new))
         };
-        let observer = self.observer.lock().clone();
-        if let (Some((old, new)), Some(observer)) = (replaced, observer) {
+        let observers = self.observers();
+        if let Some((old, new)) = replaced.filter(|_| !observers.is_empty()) {
             let differences = match old {
                 Some(old) => old.diff(&new),
                 None => vec![Difference { path: String::new(), old: None, new: Some(new.into()) }],
             };
             if !differences.is_empty() {
-                observer.changed(&differences);
+                observers.iter().for_each(|observer| observer.changed(&differences));
             }
         }
         self.read.send_replace(());

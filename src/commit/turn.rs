@@ -23,17 +23,25 @@ fn span(batch: &[Queued]) -> RangeInclusive<u64> {
         let [a, b, c, d, ..] = Digest::of(path.as_bytes()).0;
         u64::from(u32::from_be_bytes([a, b, c, d]))
     });
-    bytes.clone().min().unwrap_or(0)..=bytes.max().unwrap_or(0)
+    let (first, last) =
+        bytes.fold((u64::MAX, 0), |(first, last), at| (at.min(first), at.max(last)));
+    first.min(last)..=last
 }
 
 /// None if the mode lets the batch go on without a token.
 pub(super) async fn take(replica: &Replica, batch: &[Queued]) -> Result<Option<Turn>, Error> {
     let context = &replica.context;
-    let key = Key { collection: Some(replica.id.clone()), name: "commit".into(), owner: rand::random::<u32>().into() };
+    let key = Key {
+        collection: Some(replica.id.clone()),
+        name: "commit".into(),
+        owner: rand::random::<u32>().into(),
+    };
     let range = span(batch);
     match context.tokens.acquire(&key, range.clone(), Mode::Exclusive, true).await {
         Ok(()) => Ok(Some(Turn { tokens: context.tokens.clone(), key, range })),
-        Err(error) if context.options.put_mode == PutMode::MandateToken => Err(Error::NoToken(error.to_string())),
+        Err(error) if context.options.put_mode == PutMode::MandateToken => {
+            Err(Error::NoToken(error.to_string()))
+        }
         Err(error) => {
             tracing::warn!("committing to {} without a token: {error}", replica.id);
             context.stats.lock().token_fallbacks += 1;

@@ -65,9 +65,18 @@ impl Worker {
     ) -> Self {
         replica.count_pending(changes.len() as i64);
         Self {
-            backend: Backend::new(replica.clone(), memory.clone(), placement.clone(), journal.clone(), attempt),
+            backend: Backend::new(
+                replica.clone(),
+                memory.clone(),
+                placement.clone(),
+                journal.clone(),
+                attempt,
+            ),
             repacker: Repacker::new(replica.clone(), placement),
-            pending: changes.into_iter().map(|queued| Pending { queued, urgency: Urgency::Deferred, reply: None }).collect(),
+            pending: changes
+                .into_iter()
+                .map(|queued| Pending { queued, urgency: Urgency::Deferred, reply: None })
+                .collect(),
             replica,
             memory,
             journal,
@@ -91,8 +100,13 @@ impl Worker {
                 self.keep_house(false).await;
                 continue;
             }
-            let chores = [self.backend.tidy_at(), self.repacker.due_at()].into_iter().flatten().min();
-            let wake_at = chores.into_iter().chain(self.due_at).min().map(|at| at.max(self.resting_until.unwrap_or(at)));
+            let chores =
+                [self.backend.tidy_at(), self.repacker.due_at()].into_iter().flatten().min();
+            let wake_at = chores
+                .into_iter()
+                .chain(self.due_at)
+                .min()
+                .map(|at| at.max(self.resting_until.unwrap_or(at)));
             tokio::select! {
                 biased;
                 message = inbox.recv() => match message {
@@ -114,9 +128,11 @@ impl Worker {
         let now = Instant::now();
         match message {
             Message::Change(queued, urgency, reply) => {
-                self.gathered_bytes += queued.change.content().map_or(0, |content| content.unstored_len());
+                self.gathered_bytes +=
+                    queued.change.content().map_or(0, |content| content.unstored_len());
                 self.pending.push_back(Pending { queued, urgency, reply: Some(reply) });
-                let is_enough = self.gathered_bytes >= ENOUGH_BYTES || self.pending.len() >= self.backend.batch_limit();
+                let is_enough = self.gathered_bytes >= ENOUGH_BYTES
+                    || self.pending.len() >= self.backend.batch_limit();
                 if urgency == Urgency::Awaited {
                     self.resting_until = None;
                 }
@@ -124,7 +140,11 @@ impl Worker {
                 self.due_at = Some(self.due_at.map_or(due, |earlier| earlier.min(due)));
             }
             Message::Barrier(barrier, reply) => {
-                self.barriers.push((self.pending.back().map(|last| last.queued.number), barrier, reply));
+                self.barriers.push((
+                    self.pending.back().map(|last| last.queued.number),
+                    barrier,
+                    reply,
+                ));
                 self.resting_until = None;
                 self.due_at = self.pending.front().map(|_| now);
             }
@@ -164,7 +184,9 @@ impl Worker {
             match step {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
-                Err(error) => tokio::time::sleep(self.pause_after(&error, &mut pauses).ok_or(error)?).await,
+                Err(error) => {
+                    tokio::time::sleep(self.pause_after(&error, &mut pauses).ok_or(error)?).await
+                }
             }
         }
     }
@@ -195,8 +217,13 @@ impl Worker {
 
     /// None if the error is final. On stock a 400 says that the collection changed under the
     /// request: the claim or a source is gone.
-    fn pause_after(&self, error: &Error, pauses: &mut impl Iterator<Item = Duration>) -> Option<Duration> {
-        let may_pass = error.status() == Some(400) || error.may_have_applied() && error.is_transient();
+    fn pause_after(
+        &self,
+        error: &Error,
+        pauses: &mut impl Iterator<Item = Duration>,
+    ) -> Option<Duration> {
+        let may_pass =
+            error.status() == Some(400) || error.may_have_applied() && error.is_transient();
         (self.backend.is_stock() && may_pass).then(|| pauses.next())?
     }
 
@@ -212,7 +239,8 @@ impl Worker {
             tracing::debug!("an update of {} failed: {error}", self.replica.id);
             failures += 1;
             let pause = self.pause_after(&error, &mut pauses);
-            if (pause.is_none() || failures >= SUSPECT_AFTER) && self.blames_a_change(&error).await {
+            if (pause.is_none() || failures >= SUSPECT_AFTER) && self.blames_a_change(&error).await
+            {
                 let sent = limit.min(self.pending.len());
                 if sent > 1 {
                     (limit, pauses) = (sent / 2, self.pauses());
@@ -236,7 +264,8 @@ impl Worker {
     }
 
     async fn attempt(&mut self, limit: usize) -> Result<(), Error> {
-        let batch: Vec<_> = self.pending.iter().take(limit).map(|pending| pending.queued.clone()).collect();
+        let batch: Vec<_> =
+            self.pending.iter().take(limit).map(|pending| pending.queued.clone()).collect();
         let outcome = self.backend.attempt(&batch).await?;
         self.conclude(outcome).await;
         Ok(())
@@ -249,7 +278,9 @@ impl Worker {
                 self.replica.check_permission().await.is_ok()
             }
             _ if self.backend.has_doubt() => false,
-            Error::Api(_) if error.status() == Some(403) => self.replica.check_permission().await.is_ok(),
+            Error::Api(_) if error.status() == Some(403) => {
+                self.replica.check_permission().await.is_ok()
+            }
             Error::Api(_) => matches!(error.status(), Some(400 | 413 | 422)),
             _ => false,
         }
@@ -263,7 +294,9 @@ impl Worker {
             if refused.binary_search(&verdict.group).is_ok() {
                 // Of all changes, only an append does harm if it is made twice.
                 match pending {
-                    Some(append) if is_guess && matches!(append.queued.change, Change::Append { .. }) => {
+                    Some(append)
+                        if is_guess && matches!(append.queued.change, Change::Append { .. }) =>
+                    {
                         finished.push((append, Err(Error::InDoubt(Error::Unanswered.into()))));
                     }
                     pending => again.extend(pending),
@@ -274,7 +307,9 @@ impl Worker {
             if let Some(diversion) = &verdict.diversion {
                 context.note_conflict(&self.replica.id, &diversion.from, &diversion.to);
             }
-            finished.extend(pending.map(|pending| (pending, verdict.refusal.map_or(Ok(()), |refusal| Err(refusal.into())))));
+            finished.extend(pending.map(|pending| {
+                (pending, verdict.refusal.map_or(Ok(()), |refusal| Err(refusal.into())))
+            }));
         }
         if let Some(edits) = edits {
             self.repacker.note(&edits);
@@ -282,7 +317,9 @@ impl Worker {
         for (pending, result) in &finished {
             match result {
                 Err(Error::Refused(refusal)) if *refusal != Refusal::Clash => {}
-                Err(error) if pending.urgency == Urgency::Deferred => drop(self.rescue(&pending.queued, error).await),
+                Err(error) if pending.urgency == Urgency::Deferred => {
+                    drop(self.rescue(&pending.queued, error).await)
+                }
                 _ => {}
             }
         }
@@ -310,7 +347,10 @@ impl Worker {
         if self.backend.has_doubt() && self.attempt(0).await.is_err() {
             return self.fail_all(error);
         }
-        let Some(first) = self.pending.pop_front_if(|first| Some(first.queued.number) == number) else { return };
+        let Some(first) = self.pending.pop_front_if(|first| Some(first.queued.number) == number)
+        else {
+            return;
+        };
         if first.urgency == Urgency::Deferred && self.rescue(&first.queued, &error).await.is_err() {
             self.pending.push_front(first);
             return self.fail_all(error);
@@ -320,7 +360,8 @@ impl Worker {
 
     fn finish(&mut self, finished: Vec<(Pending, Result<(), Error>)>) {
         if let Some(journal) = &self.journal {
-            journal.record_done(finished.iter().map(|(pending, _)| pending.queued.number).collect());
+            journal
+                .record_done(finished.iter().map(|(pending, _)| pending.queued.number).collect());
         }
         self.replica.count_pending(-(finished.len() as i64));
         for (pending, result) in finished {
@@ -333,7 +374,9 @@ impl Worker {
     /// Tells all who wait. Deferred changes stay, to be tried again.
     fn fail_all(&mut self, error: Error) {
         let error = match error.status() {
-            Some(404) if matches!(error, Error::Api(_)) => Error::NoCollection(self.replica.id.clone()),
+            Some(404) if matches!(error, Error::Api(_)) => {
+                Error::NoCollection(self.replica.id.clone())
+            }
             _ => error,
         };
         for Pending { queued, urgency, reply } in std::mem::take(&mut self.pending) {
@@ -341,15 +384,21 @@ impl Worker {
                 (Urgency::Awaited, Some(reply)) => {
                     let in_doubt = self.backend.is_in_doubt(queued.number);
                     self.replica.count_pending(-1);
-                    let _ = reply.send(Err(if in_doubt { Error::InDoubt(error.clone().into()) } else { error.clone() }));
+                    let _ = reply.send(Err(if in_doubt {
+                        Error::InDoubt(error.clone().into())
+                    } else {
+                        error.clone()
+                    }));
                 }
                 (urgency, reply) => self.pending.push_back(Pending { queued, urgency, reply }),
             }
         }
         let error = match &self.journal {
-            Some(journal) if !self.pending.is_empty() => {
-                Error::Unsent { journal: journal.dir().to_owned(), collection: self.replica.id.clone(), cause: error.into() }
-            }
+            Some(journal) if !self.pending.is_empty() => Error::Unsent {
+                journal: journal.dir().to_owned(),
+                collection: self.replica.id.clone(),
+                cause: error.into(),
+            },
             _ => error,
         };
         if !self.pending.is_empty() {

@@ -73,6 +73,9 @@ impl From<arvados::Error> for Error {
 
 impl From<blocks::Error> for Error {
     fn from(error: blocks::Error) -> Self {
-        Self::Store(error.into())
+        match error {
+            blocks::Error::TooLarge => Self::TooLarge,
+            error => Self::Store(error.into()),
+        }
     }
 }

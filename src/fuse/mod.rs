@@ -1,1 +1,10 @@
-//! The adapter between fuser and the filesystem.
+//! The kernel's side of a mount: its calls into [`crate::fs`], errors into errno, and notifications.
+
+mod adapter;
+mod dispatch;
+mod errno;
+mod notify;
+mod reply;
+mod session;
+
+pub use session::{Mount, MountError, Options, mount};

@@ -170,6 +170,11 @@ impl Tokens {
         self.ask(key, lock, |owner| async move { owner.blocker(lock).await }).await
     }
 
+    /// Whether the key was granted something that it has not released.
+    pub fn holds(&self, key: &Key) -> bool {
+        self.holder(key).is_some()
+    }
+
     /// Whether the key was granted something that it has not released, and the lease has run out.
     /// Our clock says so before the service's does.
     pub fn is_lost(&self, key: &Key) -> bool {

@@ -25,7 +25,9 @@ const FRAME: usize = 20;
 pub enum JournalError {
     #[error("it is not a keepfs journal")]
     Foreign,
-    #[error("it has format version {0}, and this keepfs reads version {VERSION}: use a newer keepfs")]
+    #[error(
+        "it has format version {0}, and this keepfs reads version {VERSION}: use a newer keepfs"
+    )]
     Newer(u32),
     #[error("it is damaged at byte {0}, and the changes after that were not sent")]
     Damaged(usize),
@@ -48,7 +50,11 @@ enum Stored {
 
 #[derive(Clone, Serialize, Deserialize)]
 enum Piece {
-    Block { locator: String, offset: u32, len: u32 },
+    Block {
+        locator: String,
+        offset: u32,
+        len: u32,
+    },
     /// The next bytes of the record's data.
     Data(usize),
     Zeros(u64),
@@ -61,7 +67,9 @@ pub(super) fn header() -> String {
 pub(super) fn encode(record: &Record) -> Vec<Bytes> {
     let mut chunks = vec![Bytes::new()];
     let mut piece = |part| match part {
-        Part::Stored(Extent { block, offset, len }) => Piece::Block { locator: block.to_string(), offset, len },
+        Part::Stored(Extent { block, offset, len }) => {
+            Piece::Block { locator: block.to_string(), offset, len }
+        }
         Part::Zeros(len) => Piece::Zeros(len),
         Part::Bytes(bytes) => {
             let len = bytes.len();
@@ -71,7 +79,8 @@ pub(super) fn encode(record: &Record) -> Vec<Bytes> {
     };
     let stored = match record {
         Record::Change(Queued { number, lineage, change }) => {
-            let change = change.map(|content| content.parts().into_iter().map(&mut piece).collect());
+            let change =
+                change.map(|content| content.parts().into_iter().map(&mut piece).collect());
             Stored::Change { number: *number, lineage: *lineage, change }
         }
         Record::Attempt(attempt) => Stored::Attempt(attempt.clone()),
@@ -103,7 +112,9 @@ pub(super) struct Records {
 impl Records {
     pub fn new(file: Bytes) -> Result<Self, JournalError> {
         let line = file.split_inclusive(|byte| *byte == b'\n').next().unwrap_or_default();
-        let version = str::from_utf8(line).ok().and_then(|line| line.strip_prefix(MAGIC)?.strip_suffix('\n')?.parse().ok());
+        let version = str::from_utf8(line)
+            .ok()
+            .and_then(|line| line.strip_prefix(MAGIC)?.strip_suffix('\n')?.parse().ok());
         match version {
             Some(VERSION) => Ok(Self { position: line.len(), file }),
             Some(newer) if newer > VERSION => Err(JournalError::Newer(newer)),
@@ -114,10 +125,12 @@ impl Records {
     pub fn read(&mut self) -> Result<Option<Record>, JournalError> {
         let damaged = JournalError::Damaged(self.position);
         let mut rest = self.file.slice(self.position..);
-        let Some(checked) = rest.get(..FRAME).map(|frame| crc32fast::hash(&frame[..FRAME - 4])) else {
+        let Some(checked) = rest.get(..FRAME).map(|frame| crc32fast::hash(&frame[..FRAME - 4]))
+        else {
             return Ok(None);
         };
-        let (body_len, data_len, crc) = (rest.get_u32_le() as usize, rest.get_u64_le() as usize, rest.get_u32_le());
+        let (body_len, data_len, crc) =
+            (rest.get_u32_le() as usize, rest.get_u64_le() as usize, rest.get_u32_le());
         if rest.get_u32_le() != checked {
             return Err(damaged);
         }
@@ -141,7 +154,8 @@ fn decode(stored: Stored, mut data: Bytes) -> Option<Record> {
     let mut part = |piece: &Piece| match *piece {
         Piece::Block { ref locator, offset, len } => {
             let block: Arc<Locator> = Arc::new(locator.parse().ok()?);
-            (offset.checked_add(len)? <= block.id().size).then(|| Part::Stored(Extent { block, offset, len }))
+            (offset.checked_add(len)? <= block.id().size)
+                .then(|| Part::Stored(Extent { block, offset, len }))
         }
         Piece::Data(len) => (len <= data.len()).then(|| Part::Bytes(data.split_to(len))),
         Piece::Zeros(len) => Some(Part::Zeros(len)),
@@ -158,5 +172,6 @@ fn decode(stored: Stored, mut data: Bytes) -> Option<Record> {
 /// Reads a journal file through, and counts its records.
 pub fn check_journal(file: Bytes) -> Result<usize, JournalError> {
     let mut records = Records::new(file)?;
-    std::iter::from_fn(|| records.read().transpose()).try_fold(0, |count, record| record.map(|_| count + 1))
+    std::iter::from_fn(|| records.read().transpose())
+        .try_fold(0, |count, record| record.map(|_| count + 1))
 }

@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
+use self::format::Record;
 pub use self::format::{JournalError, check_journal};
 pub(super) use self::replay::replay_abandoned;
-use self::format::Record;
 use super::Error;
 use super::change::Queued;
 use super::context::make_private_dir;
@@ -97,7 +97,11 @@ impl Open {
         temporary.as_file().lock()?;
         let header = format::header();
         temporary.as_file_mut().write_all(header.as_bytes())?;
-        let path = dir.join(format!("{}-{}.{EXTENSION}", crate::manifest::now_nanos(), std::process::id()));
+        let path = dir.join(format!(
+            "{}-{}.{EXTENSION}",
+            crate::manifest::now_nanos(),
+            std::process::id()
+        ));
         let file = temporary.persist_noclobber(&path)?;
         Ok(Self { file, path, len: header.len() as u64, unfinished: HashSet::new() })
     }

@@ -62,7 +62,9 @@ async fn replay(replica: &Arc<Replica>, path: &Path) -> Result<(), Error> {
             Ok(Some(Record::Done(numbers))) => {
                 changes.retain(|number, _| numbers.binary_search(number).is_err());
                 let verdicts = attempt.take().into_iter().flat_map(|sent| sent.verdicts);
-                verdicts.filter(|verdict| numbers.binary_search(&verdict.number).is_ok()).for_each(|verdict| memory.learn(&verdict));
+                verdicts
+                    .filter(|verdict| numbers.binary_search(&verdict.number).is_ok())
+                    .for_each(|verdict| memory.learn(&verdict));
             }
             Ok(None) => break None,
             Err(error) => break Some(error),
@@ -75,14 +77,25 @@ async fn replay(replica: &Arc<Replica>, path: &Path) -> Result<(), Error> {
     }
     let len = records.position as u64;
     file.set_len(len).map_err(Error::local(path))?;
-    let open = Open { file, path: path.to_owned(), len, unfinished: changes.keys().copied().collect() };
+    let open =
+        Open { file, path: path.to_owned(), len, unfinished: changes.keys().copied().collect() };
     let journal = Arc::new(Journal { dir: directory(replica), open: Mutex::new(Some(open)) });
     if changes.is_empty() {
         journal.record_done(Vec::new());
         return Ok(());
     }
-    tracing::info!("sending {} changes to {} that an earlier mount left in {path:?}", changes.len(), replica.id);
+    tracing::info!(
+        "sending {} changes to {} that an earlier mount left in {path:?}",
+        changes.len(),
+        replica.id
+    );
     let inheritance = Inheritance { changes: changes.into_values().collect(), attempt };
-    let queue = Queue::start(replica.clone(), memory, replica.placement().await?, Some(journal), inheritance);
+    let queue = Queue::start(
+        replica.clone(),
+        memory,
+        replica.placement().await?,
+        Some(journal),
+        inheritance,
+    );
     queue.barrier(Barrier::Settled).await
 }

@@ -22,7 +22,10 @@ pub(in crate::commit) struct Edits {
 }
 
 /// The keys of a map that lie strictly beneath `dir`.
-pub(in crate::commit) fn keys_beneath<'a, V>(map: &'a BTreeMap<String, V>, dir: &str) -> impl Iterator<Item = &'a String> + use<'a, V> {
+pub(in crate::commit) fn keys_beneath<'a, V>(
+    map: &'a BTreeMap<String, V>,
+    dir: &str,
+) -> impl Iterator<Item = &'a String> + use<'a, V> {
     // '0' is the character after '/'.
     let range = match dir {
         "" => (Bound::Excluded(String::new()), Bound::Unbounded),
@@ -33,7 +36,12 @@ pub(in crate::commit) fn keys_beneath<'a, V>(map: &'a BTreeMap<String, V>, dir: 
 
 impl Edits {
     pub fn new(look: Dir) -> Self {
-        Self { after: look.clone(), before: look, by_path: BTreeMap::new(), attributes: BTreeMap::new() }
+        Self {
+            after: look.clone(),
+            before: look,
+            by_path: BTreeMap::new(),
+            attributes: BTreeMap::new(),
+        }
     }
 
     /// The caller has checked that no parent of `path` is a file.
@@ -107,7 +115,9 @@ impl Edits {
             let source = match edit {
                 Edit::Put(extents) => {
                     let name = supplied.len().to_string();
-                    supplied.insert(&name, extents.clone().into()).expect("the root is a directory");
+                    supplied
+                        .insert(&name, extents.clone().into())
+                        .expect("the root is a directory");
                     format!("manifest_text/{name}")
                 }
                 Edit::Move(from) => format!("current/{from}"),
@@ -120,7 +130,8 @@ impl Edits {
             update.replace_files.insert(target, source);
         }
         let attributes = self.attributes.iter().filter(|(_, meta)| **meta != Meta::default());
-        update.attributes = attributes.map(|(path, meta)| (path::absolute(path), meta.clone())).collect();
+        update.attributes =
+            attributes.map(|(path, meta)| (path::absolute(path), meta.clone())).collect();
         (update, supplied)
     }
 }

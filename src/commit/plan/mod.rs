@@ -66,7 +66,10 @@ impl Default for Memory {
         const DIVERSIONS: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
         let mut diversions = LruCache::unbounded();
         diversions.resize(DIVERSIONS);
-        Self { diversions: Mutex::new(diversions), comparisons: Mutex::new(LruCache::new(COMPARISONS)) }
+        Self {
+            diversions: Mutex::new(diversions),
+            comparisons: Mutex::new(LruCache::new(COMPARISONS)),
+        }
     }
 }
 
@@ -75,8 +78,8 @@ impl Memory {
         self.diversions.lock().get(&lineage).cloned()
     }
 
-    pub fn forget(&self, lineage: Lineage) {
-        self.diversions.lock().pop(&lineage);
+    pub fn take_diversion(&self, lineage: Lineage) -> Option<Diversion> {
+        self.diversions.lock().pop(&lineage)
     }
 
     /// Records a verdict that has taken effect.
@@ -90,7 +93,12 @@ impl Memory {
     }
 
     /// Equal extents mean equal bytes. A repack changes extents, so equal sizes call for a look.
-    pub async fn same_bytes(&self, context: &Context, ours: &Content, theirs: &Extents) -> Result<bool, Error> {
+    pub async fn same_bytes(
+        &self,
+        context: &Context,
+        ours: &Content,
+        theirs: &Extents,
+    ) -> Result<bool, Error> {
         if ours.len() != theirs.size() {
             return Ok(false);
         }

@@ -35,7 +35,12 @@ enum Destination {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(context: &'a Context, memory: &'a Memory, look: Dir, packed: Option<&'a Packed>) -> Self {
+    pub fn new(
+        context: &'a Context,
+        memory: &'a Memory,
+        look: Dir,
+        packed: Option<&'a Packed>,
+    ) -> Self {
         Self {
             context,
             memory,
@@ -51,10 +56,20 @@ impl<'a> Planner<'a> {
     }
 
     /// False if the change cannot share an update with those before it.
-    pub async fn add(&mut self, Queued { number, lineage, change }: &Queued) -> Result<bool, Error> {
+    pub async fn add(
+        &mut self,
+        Queued { number, lineage, change }: &Queued,
+    ) -> Result<bool, Error> {
         let (asked, to) = change.ends();
-        let earlier = self.diversions.get(lineage).cloned().unwrap_or_else(|| self.memory.diversion(*lineage));
-        let path = earlier.as_ref().filter(|earlier| earlier.from == asked).map_or(asked, |earlier| &earlier.to);
+        let earlier = self
+            .diversions
+            .get(lineage)
+            .cloned()
+            .unwrap_or_else(|| self.memory.diversion(*lineage));
+        let path = earlier
+            .as_ref()
+            .filter(|earlier| earlier.from == asked)
+            .map_or(asked, |earlier| &earlier.to);
         if !std::iter::once(path).chain(to).all(|path| self.fits(change, path)) {
             return Ok(false);
         }
@@ -68,13 +83,23 @@ impl<'a> Planner<'a> {
         };
         let diversion = match landed {
             Destination::Wanted => None,
-            Destination::Conflict(conflict) => Some(Diversion { from: to.unwrap_or(asked).to_owned(), to: conflict }),
+            Destination::Conflict(conflict) => {
+                Some(Diversion { from: to.unwrap_or(asked).to_owned(), to: conflict })
+            }
         };
-        let leaves_path = refusal.is_none() && matches!(change, Change::Remove { .. } | Change::Rename { .. });
+        let leaves_path =
+            refusal.is_none() && matches!(change, Change::Remove { .. } | Change::Rename { .. });
         if diversion.is_some() || leaves_path {
             self.diversions.insert(*lineage, diversion.clone());
         }
-        self.verdicts.push(Verdict { number: *number, lineage: *lineage, group: 0, refusal, diversion, leaves_path });
+        self.verdicts.push(Verdict {
+            number: *number,
+            lineage: *lineage,
+            group: 0,
+            refusal,
+            diversion,
+            leaves_path,
+        });
         Ok(true)
     }
 
@@ -82,9 +107,13 @@ impl<'a> Planner<'a> {
     /// before the request.
     fn fits(&self, change: &Change, path: &str) -> bool {
         let edits = &self.edits.by_path;
-        let is_replaced = |path: &str| edits.get(path).is_some_and(|edit| !matches!(edit, Edit::MakeDir));
-        let is_unused = || !self.users.contains_key(path) && keys_beneath(&self.users, path).next().is_none();
-        if self.sealed.contains(path) || path::ancestors(path).any(|dir| self.sealed.contains(dir) || is_replaced(dir)) {
+        let is_replaced =
+            |path: &str| edits.get(path).is_some_and(|edit| !matches!(edit, Edit::MakeDir));
+        let is_unused =
+            || !self.users.contains_key(path) && keys_beneath(&self.users, path).next().is_none();
+        if self.sealed.contains(path)
+            || path::ancestors(path).any(|dir| self.sealed.contains(dir) || is_replaced(dir))
+        {
             return false;
         }
         match change {
@@ -114,7 +143,8 @@ impl<'a> Planner<'a> {
 
     /// What is at a path by now. The update will require that it started out as we saw it.
     fn examine(&mut self, path: &str) -> Result<Option<Node>, NotADirectory> {
-        let deciding = path::ancestors(path).find(|dir| self.edits.before.file(dir).is_some()).unwrap_or(path);
+        let deciding =
+            path::ancestors(path).find(|dir| self.edits.before.file(dir).is_some()).unwrap_or(path);
         self.join_group(deciding);
         self.examined.insert(deciding.to_owned());
         self.edits.after.find(path)
@@ -122,7 +152,9 @@ impl<'a> Planner<'a> {
 
     async fn apply(&mut self, change: &Change, path: &str) -> Result<Destination, Error> {
         match change {
-            Change::Write { content, base, meta, .. } => return self.write(path, content, base, meta).await,
+            Change::Write { content, base, meta, .. } => {
+                return self.write(path, content, base, meta).await;
+            }
             Change::Append { tail, meta, .. } => return Ok(self.append(path, tail, meta)),
             Change::Rename { to, base, .. } => return self.rename(path, to, base).await,
             Change::Remove { seen, .. } => {
@@ -156,7 +188,12 @@ impl<'a> Planner<'a> {
     }
 
     /// Decides where a file with `content` may go, so that nothing unseen is overwritten.
-    async fn destination(&mut self, path: &str, content: &Content, base: &Base) -> Result<Destination, Error> {
+    async fn destination(
+        &mut self,
+        path: &str,
+        content: &Content,
+        base: &Base,
+    ) -> Result<Destination, Error> {
         let policy = self.context.options.on_conflict;
         let free = match (self.examine(path), base) {
             // A change outlives a concurrent deletion.
@@ -184,7 +221,13 @@ impl<'a> Planner<'a> {
         Destination::Conflict(conflict)
     }
 
-    async fn write(&mut self, path: &str, content: &Content, base: &Base, meta: &Meta) -> Result<Destination, Error> {
+    async fn write(
+        &mut self,
+        path: &str,
+        content: &Content,
+        base: &Base,
+        meta: &Meta,
+    ) -> Result<Destination, Error> {
         let destination = self.destination(path, content, base).await?;
         let file = File { extents: self.extents(content), meta: meta.clone() };
         self.edits.put(destination.path(path), file);
@@ -204,7 +247,9 @@ impl<'a> Planner<'a> {
     }
 
     async fn rename(&mut self, from: &str, to: &str, base: &Base) -> Result<Destination, Error> {
-        let Ok(Some(Node::File(file))) = self.examine(from) else { return Err(Refusal::NotFound.into()) };
+        let Ok(Some(Node::File(file))) = self.examine(from) else {
+            return Err(Refusal::NotFound.into());
+        };
         let destination = self.destination(to, &Content::from(&file.extents), base).await?;
         if let Some(taken) = self.edits.take(from) {
             self.edits.give(destination.path(to), taken);
@@ -256,17 +301,19 @@ impl<'a> Planner<'a> {
         let mut groups = Vec::new();
         let mut group_of_last = HashMap::new();
         for change in 0..self.verdicts.len() {
-            self.verdicts[change].group = *group_of_last.entry(self.last_of_group(change)).or_insert_with(|| {
-                groups.push(BTreeMap::new());
-                groups.len() - 1
-            });
+            self.verdicts[change].group =
+                *group_of_last.entry(self.last_of_group(change)).or_insert_with(|| {
+                    groups.push(BTreeMap::new());
+                    groups.len() - 1
+                });
         }
         for path in &self.examined {
             let precondition = match self.edits.before.get(path) {
                 Some(Node::Dir(_)) if !self.edits.destroys(path) => Precondition::Directory,
                 seen => Precondition::unchanged(seen.as_ref()),
             };
-            groups[self.verdicts[self.users[path]].group].insert(path::absolute(path), precondition);
+            groups[self.verdicts[self.users[path]].group]
+                .insert(path::absolute(path), precondition);
         }
         Plan { edits: self.edits, groups, verdicts: self.verdicts }
     }

@@ -17,12 +17,17 @@ use crate::commit::replica::Replica;
 use crate::manifest::{Dir, Extents, Node, Update, path};
 
 fn setting(variable: &str, default: Duration) -> Duration {
-    std::env::var(variable).ok().and_then(|text| text.parse().ok()).map_or(default, Duration::from_millis)
+    std::env::var(variable)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .map_or(default, Duration::from_millis)
 }
 
 /// How long a claim may stand before anyone deletes it, unless requests are slow.
-static CLAIM_LEASE: LazyLock<Duration> = LazyLock::new(|| setting("KEEPFS_CLAIM_LEASE_MS", Duration::from_secs(10)));
-static RECEIPT_LEASE: LazyLock<Duration> = LazyLock::new(|| setting("KEEPFS_RECEIPT_LEASE_MS", Duration::from_secs(3600)));
+static CLAIM_LEASE: LazyLock<Duration> =
+    LazyLock::new(|| setting("KEEPFS_CLAIM_LEASE_MS", Duration::from_secs(10)));
+static RECEIPT_LEASE: LazyLock<Duration> =
+    LazyLock::new(|| setting("KEEPFS_RECEIPT_LEASE_MS", Duration::from_secs(3600)));
 
 /// How long the clean-up waits to share a request with the next commit. Commits closer together
 /// than this count as consecutive.
@@ -116,7 +121,9 @@ impl Claims {
     /// more than a request's time.
     pub fn is_look_old(&self) -> bool {
         let known = self.replica.known.lock();
-        known.current_at.is_none_or(|at| at.elapsed() > known.stock.update_time * 2 + Duration::from_millis(5))
+        known
+            .current_at
+            .is_none_or(|at| at.elapsed() > known.stock.update_time * 2 + Duration::from_millis(5))
     }
 
     /// Makes the batch's paths ours, and the replica's tree current. Returns the id to publish under.
@@ -141,13 +148,15 @@ impl Claims {
     }
 
     async fn make_claim(&mut self, batch: &[Queued]) -> Result<Claim, Error> {
-        let changes = batch.iter().filter(|queued| !matches!(queued.change, Change::SetMeta { .. }));
+        let changes =
+            batch.iter().filter(|queued| !matches!(queued.change, Change::SetMeta { .. }));
         let mut touched: BTreeSet<String> = BTreeSet::new();
         for Queued { change, lineage, .. } in changes {
             touched.extend(change.paths().map(str::to_owned));
             touched.extend(self.memory.diversion(*lineage).map(|diversion| diversion.to));
         }
-        let outermost = touched.iter().filter(|path| !path::ancestors(path).any(|dir| touched.contains(dir)));
+        let outermost =
+            touched.iter().filter(|path| !path::ancestors(path).any(|dir| touched.contains(dir)));
         let paths: Vec<String> = outermost.cloned().collect();
         let id = self.new_id();
         let mut edit = self.clean_up(Edit::default()).await?;
@@ -168,20 +177,30 @@ impl Claims {
     async fn wait_turn(&mut self, claim: &Claim) -> Result<bool, Error> {
         const SLOWEST_POLL: Duration = Duration::from_millis(250);
         let mut read = self.replica.read.subscribe();
-        let mut poll = if self.replica.context.events_flow() { SLOWEST_POLL } else { Duration::from_millis(2) };
+        let mut poll = if self.replica.context.events_flow() {
+            SLOWEST_POLL
+        } else {
+            Duration::from_millis(2)
+        };
         loop {
             read.mark_unchanged();
             let traces = self.traces();
             if !traces.claims.contains_key(&claim.id) {
                 return Ok(false);
             }
-            let mut ahead = claim.ahead.iter().filter_map(|id| traces.claims.get_key_value(id)).peekable();
-            if ahead.peek().is_none() {
+            let ahead: Vec<_> =
+                claim.ahead.iter().filter_map(|id| traces.claims.get_key_value(id)).collect();
+            if ahead.is_empty() {
                 return Ok(true);
             }
             let mut edit = Edit::default();
-            for (dead, _) in ahead.filter(|(_, claim)| claim.since.elapsed() >= self.lease()) {
-                tracing::warn!("clearing claim {dead:?} in {}: its mount has gone quiet", self.replica.id);
+            for (dead, _) in
+                ahead.into_iter().filter(|(_, claim)| claim.since.elapsed() >= self.lease())
+            {
+                tracing::warn!(
+                    "clearing claim {dead:?} in {}: its mount has gone quiet",
+                    self.replica.id
+                );
                 edit.set(&claim_name(dead), String::new());
             }
             if !edit.update.is_empty() {
@@ -208,7 +227,8 @@ impl Claims {
             let name = edits.before.get(path).map(|seen| traces::displaced_name(path, &seen));
             edit.set(&path::join(&receipt, &name.unwrap_or_default()), format!("current/{path}"));
         }
-        let is_repeatable = |queued: &Queued| matches!(queued.change, Change::Write { base: Base::Absent, .. });
+        let is_repeatable =
+            |queued: &Queued| matches!(queued.change, Change::Write { base: Base::Absent, .. });
         let mut next = None;
         if self.held.take().is_some() {
             edit.set(&path::join(&receipt, "claim"), format!("current/{}", claim_name(id)));
@@ -236,7 +256,8 @@ impl Claims {
         }
         let mut edit = Edit::default();
         edit.set(&claim_name(id), String::new());
-        let traces = self.send(edit, |traces| after.filter(|_| traces.receipts.contains_key(id))).await?;
+        let traces =
+            self.send(edit, |traces| after.filter(|_| traces.receipts.contains_key(id))).await?;
         Ok(traces.receipts.contains_key(id))
     }
 
@@ -245,7 +266,11 @@ impl Claims {
         self.held = None;
     }
 
-    async fn send(&mut self, edit: Edit, expected: impl FnOnce(&Traces) -> Option<Dir>) -> Result<Traces, Error> {
+    async fn send(
+        &mut self,
+        edit: Edit,
+        expected: impl FnOnce(&Traces) -> Option<Dir>,
+    ) -> Result<Traces, Error> {
         let request = Request::editing(edit.update, &edit.supplied);
         let result = exchange::update(&self.replica, request, expected).await;
         self.may_have_strays = result.is_err();
@@ -264,12 +289,17 @@ impl Claims {
     /// When each trace is ours to remove: our own at once, others' when their lease is over.
     fn removal_times(&self, traces: &Traces) -> Vec<(String, Instant)> {
         let lease = self.lease();
-        let due = |id: &str, since: Instant, wait: Duration| if self.is_own(id) { since } else { since + wait };
-        let claims = traces.claims.iter().map(|(id, claim)| (claim_name(id), due(id, claim.since, lease)));
-        let markers = traces.markers.iter().map(|(path, id)| (path.clone(), due(&id.value, id.since, lease)));
+        let due = |id: &str, since: Instant, wait: Duration| {
+            if self.is_own(id) { since } else { since + wait }
+        };
+        let claims =
+            traces.claims.iter().map(|(id, claim)| (claim_name(id), due(id, claim.since, lease)));
+        let markers =
+            traces.markers.iter().map(|(path, id)| (path.clone(), due(&id.value, id.since, lease)));
         let receipts = traces.receipts.iter().map(|(id, receipt)| {
             // Few mounts live for an hour, so the receipt's own date counts too.
-            let before_watching = traces::age_of(id).unwrap_or_default().saturating_sub(receipt.since.elapsed());
+            let before_watching =
+                traces::age_of(id).unwrap_or_default().saturating_sub(receipt.since.elapsed());
             let wait = RECEIPT_LEASE.saturating_sub(before_watching).max(lease);
             (receipt_name(id), due(id, receipt.since, wait))
         });
@@ -284,13 +314,19 @@ impl Claims {
         }
         let (traces, now) = (self.traces(), Instant::now());
         let targets = edit.update.replace_files.clone();
-        let is_spoken_for = |path: &str| path::ancestors(path).any(|dir| targets.contains_key(&path::absolute(dir)));
-        for (path, _) in self.removal_times(&traces).iter().filter(|(path, due)| *due <= now && !is_spoken_for(path)) {
+        let is_spoken_for = |path: &str| {
+            path::ancestors(path).any(|dir| targets.contains_key(&path::absolute(dir)))
+        };
+        let mut due = self.removal_times(&traces);
+        due.retain(|(path, at)| *at <= now && !is_spoken_for(path));
+        for (path, _) in &due {
             let receipt = traces.receipts.iter().find(|(id, _)| receipt_name(id) == *path);
             if let Some((id, receipt)) = receipt {
                 let rescues = self.rescues(id, &receipt.value).await?;
                 // A rescue beside the request's own changes could collide with them.
-                if !rescues.is_empty() && targets.keys().any(|target| !traces::is_reserved_name(&target[1..])) {
+                if !rescues.is_empty()
+                    && targets.keys().any(|target| !traces::is_reserved_name(&target[1..]))
+                {
                     continue;
                 }
                 for Rescue { source, from, to } in rescues {
@@ -307,7 +343,9 @@ impl Claims {
         let tree = self.replica.loaded().await?;
         let mut rescues = Vec::new();
         for (name, displaced) in receipt.entries() {
-            let Some((_, origin)) = traces::displaced_from(name).filter(|(seen, _)| *seen != displaced.tag()) else {
+            let Some((_, origin)) =
+                traces::displaced_from(name).filter(|(seen, _)| *seen != displaced.tag())
+            else {
                 continue;
             };
             let mut files = Vec::new();
@@ -320,11 +358,18 @@ impl Claims {
             for (inner, content) in files {
                 let from = path::join(&origin, &inner);
                 if let Some(seen) = self.looks.get(id).and_then(|look| look.file(&from))
-                    && self.memory.same_bytes(&self.replica.context, &content, &seen.extents).await?
+                    && self
+                        .memory
+                        .same_bytes(&self.replica.context, &content, &seen.extents)
+                        .await?
                 {
                     continue;
                 }
-                rescues.push(Rescue { source: path::join(name, &inner), from, to: path::join(&conflict, &inner) });
+                rescues.push(Rescue {
+                    source: path::join(name, &inner),
+                    from,
+                    to: path::join(&conflict, &inner),
+                });
             }
         }
         Ok(rescues)
@@ -334,7 +379,10 @@ impl Claims {
     pub fn tidy_at(&self) -> Option<Instant> {
         let first = self.removal_times(&self.traces()).into_iter().map(|(_, due)| due).min();
         let first = first.or(self.may_have_strays.then(Instant::now))?;
-        let in_the_way = self.held.as_ref().is_some_and(|held| self.traces().claims.keys().any(|id| *id != held.id));
+        let in_the_way = self
+            .held
+            .as_ref()
+            .is_some_and(|held| self.traces().claims.keys().any(|id| *id != held.id));
         Some(self.published_at.filter(|_| !in_the_way).map_or(first, |at| first.max(at + LINGER)))
     }
 
@@ -343,7 +391,9 @@ impl Claims {
         self.held = None;
         let traces = self.traces();
         // Without events, what we think is another's leftover may long be gone.
-        if traces.claims.keys().chain(traces.receipts.keys()).any(|id| !self.is_own(id)) && self.is_look_old() {
+        if traces.claims.keys().chain(traces.receipts.keys()).any(|id| !self.is_own(id))
+            && self.is_look_old()
+        {
             self.replica.refresh().await?;
         }
         loop {

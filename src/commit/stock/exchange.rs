@@ -33,7 +33,9 @@ pub(in crate::commit) struct Known {
 
 impl Known {
     pub fn has_traces(&self) -> bool {
-        !(self.traces.claims.is_empty() && self.traces.receipts.is_empty() && self.traces.markers.is_empty())
+        !(self.traces.claims.is_empty()
+            && self.traces.receipts.is_empty()
+            && self.traces.markers.is_empty())
     }
 
     /// Whether the event that announces this hash brings no news.
@@ -98,7 +100,10 @@ pub(super) async fn update(
 
 /// Follows the reply from the tree as the replacement should leave it, and not from the old one, which
 /// keeps the times of the repacked files.
-pub(in crate::commit) async fn replace_segments(replica: &Replica, replace_segments: BTreeMap<String, String>) -> Result<(), Error> {
+pub(in crate::commit) async fn replace_segments(
+    replica: &Replica,
+    replace_segments: BTreeMap<String, String>,
+) -> Result<(), Error> {
     let repack = manifest::Repack::parse(&replace_segments).ok();
     let expected = |_: &Traces| {
         let mut tree = replica.tree()?;
@@ -120,7 +125,9 @@ async fn follow(
     let parsed = if text.len() <= PARSED_IN_PLACE {
         manifest::parse(&text)
     } else {
-        tokio::task::spawn_blocking(move || manifest::parse(&text)).await.map_err(|_| Error::Closed)?
+        tokio::task::spawn_blocking(move || manifest::parse(&text))
+            .await
+            .map_err(|_| Error::Closed)?
     };
     let mut fresh = parsed.map_err(|error| Error::Manifest(replica.id.clone(), error))?;
     let mut traces = Traces::extract(&mut fresh);

@@ -103,16 +103,23 @@ impl Traces {
         for (path, id) in markers {
             tree.remove(&path);
             // Those inside a receipt go with it.
-            if !path::components(&path).next().is_some_and(|top| top != path && is_reserved_name(top)) {
+            if !path::components(&path)
+                .next()
+                .is_some_and(|top| top != path && is_reserved_name(top))
+            {
                 traces.markers.insert(path, Watched { value: id, since });
             }
         }
         let root = tree.clone();
-        for (name, node) in root.entries_after(PREFIX).take_while(|(name, _)| name.starts_with(PREFIX)) {
+        for (name, node) in
+            root.entries_after(PREFIX).take_while(|(name, _)| name.starts_with(PREFIX))
+        {
             let rest = &name[PREFIX.len()..];
             if let Some(id) = rest.strip_suffix(".claim") {
                 let mut value = Vec::new();
-                node.walk("", &mut |path, node| value.extend(node.as_file().map(|_| path.to_owned())));
+                node.walk("", &mut |path, node| {
+                    value.extend(node.as_file().map(|_| path.to_owned()))
+                });
                 traces.claims.insert(id.to_owned(), Watched { value, since });
             } else if let Some(id) = rest.strip_suffix(".done") {
                 let value = node.as_dir().cloned().unwrap_or_default();
@@ -128,7 +135,10 @@ impl Traces {
     /// Keeps the clocks of all that `earlier` had too. A claim's clock starts again when one that
     /// overlaps it goes, since it may only have been waiting its turn.
     pub fn continue_watch(&mut self, earlier: &Traces) {
-        fn carry<T>(now: &mut BTreeMap<String, Watched<T>>, earlier: &BTreeMap<String, Watched<T>>) {
+        fn carry<T>(
+            now: &mut BTreeMap<String, Watched<T>>,
+            earlier: &BTreeMap<String, Watched<T>>,
+        ) {
             for (key, watched) in now {
                 watched.since = earlier.get(key).map_or(watched.since, |earlier| earlier.since);
             }
@@ -136,11 +146,14 @@ impl Traces {
         carry(&mut self.claims, &earlier.claims);
         carry(&mut self.receipts, &earlier.receipts);
         carry(&mut self.markers, &earlier.markers);
-        let ended: Vec<_> = earlier.claims.iter().filter(|(id, _)| !self.claims.contains_key(*id)).collect();
+        let ended: Vec<_> =
+            earlier.claims.iter().filter(|(id, _)| !self.claims.contains_key(*id)).collect();
         let now = Instant::now();
         for claim in self.claims.values_mut() {
             // Only a claim that is no younger can have been ahead of it.
-            let was_ahead = |gone: &Watched<Vec<String>>| gone.since <= claim.since && overlap(&gone.value, &claim.value);
+            let was_ahead = |gone: &Watched<Vec<String>>| {
+                gone.since <= claim.since && overlap(&gone.value, &claim.value)
+            };
             if ended.iter().any(|(_, gone)| was_ahead(gone)) {
                 claim.since = now;
             }

@@ -72,7 +72,11 @@ impl<T: Clone + Send + Sync + 'static> Cached<T> {
     }
 
     /// Callers share one request, which goes on if they give up.
-    pub async fn get<F: Fetch<T>>(&self, freshness: Freshness, fetch: impl FnOnce() -> F) -> Result<T, Error> {
+    pub async fn get<F: Fetch<T>>(
+        &self,
+        freshness: Freshness,
+        fetch: impl FnOnce() -> F,
+    ) -> Result<T, Error> {
         match self.fresh(freshness) {
             Some(value) => Ok(value),
             None => self.request(freshness, fetch).1.await,
@@ -103,7 +107,11 @@ impl<T: Clone + Send + Sync + 'static> Cached<T> {
         drop(self.request(freshness, fetch));
     }
 
-    fn request<F: Fetch<T>>(&self, freshness: Freshness, fetch: impl FnOnce() -> F) -> (Instant, Request<T>) {
+    fn request<F: Fetch<T>>(
+        &self,
+        freshness: Freshness,
+        fetch: impl FnOnce() -> F,
+    ) -> (Instant, Request<T>) {
         let mut state = self.0.lock();
         if let Some(request) = state.request.clone().filter(|it| freshness.is_after_change(it.0)) {
             return request;

@@ -224,7 +224,8 @@ async fn contents_named(views: &Views, uuid: &str, names: &[String]) -> Result<V
 pub(super) async fn project(views: &Views, uuid: &str) -> Result<Option<Owner>, Error> {
     let mut filters = views.options.filters.for_list("groups");
     filters.extend([project_classes("group_class"), json!(["uuid", "=", uuid])]);
-    let page: Page = views.api().get("groups", json!({"filters": filters, "count": "none"})).await?;
+    let page: Page =
+        views.api().get("groups", json!({"filters": filters, "count": "none"})).await?;
     Ok(page.items.first().map(Owner::from))
 }
 

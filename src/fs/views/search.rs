@@ -122,13 +122,17 @@ impl Search {
             Target::Tag => {
                 let query = Query::Tagged(item.name.clone());
                 let make = || Arc::new(Self::new(&self.views, query, Vec::new()));
-                Entry::View(child(&mut self.children.lock().tags, &item.name, make))
+                Entry::View(child::<Self>(&mut self.children.lock().tags, &item.name, make))
             }
         }
     }
 }
 
-fn child<T>(known: &mut HashMap<String, Weak<T>>, key: &str, make: impl FnOnce() -> Arc<T>) -> Arc<T> {
+fn child<T>(
+    known: &mut HashMap<String, Weak<T>>,
+    key: &str,
+    make: impl FnOnce() -> Arc<T>,
+) -> Arc<T> {
     known.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
         if known.len() == known.capacity() {
             known.retain(|_, child| child.strong_count() > 0);
