@@ -45,6 +45,10 @@ impl Options {
         {
             tracing::warn!("cannot make {name:?}: keepfs uses such names itself");
             return Err(Error::NotPermitted);
+        } else if name.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) {
+            tracing::warn!(
+                "{name:?} has a Unicode space, which keeps Arvados's Python SDK from loading its collection"
+            );
         }
         Ok(name)
     }
