@@ -8,7 +8,7 @@ use bytes::Bytes;
 use imbl::OrdMap;
 
 use super::cell::{Cell, State};
-use super::memory::PAGE;
+use super::page::PAGE;
 use super::zeros;
 use crate::manifest::{Extent, Extents, Locator};
 

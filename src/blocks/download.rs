@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::disk::{Claim, Disk, Entry, Key, Partial};
 use super::fetch::Block;
-use super::memory::{Buffer, Memory, PAGE};
+use super::memory::Buffer;
+use super::page::PAGE;
 use super::ram::Pages;
 use super::{Blocks, Error};
 use crate::arvados::Sink;
@@ -48,8 +49,7 @@ impl Destination for io::Result<Partial> {
     }
 }
 
-struct Receiver<'a, D> {
-    memory: &'a Arc<Memory>,
+struct Receiver<D> {
     size: usize,
     received: usize,
     backlog: usize,
@@ -58,7 +58,7 @@ struct Receiver<'a, D> {
     destination: D,
 }
 
-impl<D: Destination> Sink for Receiver<'_, D> {
+impl<D: Destination> Sink for Receiver<D> {
     fn restart(&mut self) {
         (self.received, self.page, self.hasher) = (0, None, Hasher::default());
         self.destination.restart();
@@ -68,7 +68,7 @@ impl<D: Destination> Sink for Receiver<'_, D> {
         while !bytes.is_empty() {
             let room = (PAGE - self.received % PAGE).min(self.size - self.received);
             let (now, later) = bytes.split_at(room.min(bytes.len()));
-            self.page.get_or_insert_with(|| self.memory.buffer(room)).extend(now);
+            self.page.get_or_insert_with(|| Buffer::new(room)).extend(now);
             (self.received, bytes) = (self.received + now.len(), later);
             if let Some(page) = self.page.take_if(|_| now.len() == room) {
                 let page =
@@ -131,10 +131,9 @@ impl Blocks {
         destination: D,
         backlog: usize,
     ) -> Result<D, Error> {
-        let (memory, size) = (&self.0.memory, locator.id().size as usize);
+        let size = locator.id().size as usize;
         let hasher = Hasher::default();
-        let mut receiver =
-            Receiver { memory, size, received: 0, backlog, page: None, hasher, destination };
+        let mut receiver = Receiver { size, received: 0, backlog, page: None, hasher, destination };
         let outcome = self.0.keep.get(locator, &mut receiver).await;
         outcome.map(|()| receiver.destination).map_err(|cause| Error::Get(locator.id(), cause))
     }

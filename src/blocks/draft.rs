@@ -10,7 +10,8 @@ use futures::future::{Either, select, try_join_all};
 use parking_lot::Mutex;
 
 use super::content::Piece;
-use super::memory::{Buffer, PAGE};
+use super::memory::Buffer;
+use super::page::PAGE;
 use super::upload::Upload;
 use super::{Blocks, Content, Error, Reader};
 use crate::arvados::Placement;

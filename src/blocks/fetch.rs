@@ -142,7 +142,7 @@ impl Blocks {
                     return Ok(());
                 }
             };
-            match entry.read(range.clone(), &self.0.memory, &self.0.runtime).await {
+            match entry.read(range.clone(), &self.0.runtime).await {
                 Ok(chunks) => {
                     out.extend(chunks);
                     return Ok(());

@@ -10,6 +10,7 @@ mod error;
 mod fetch;
 mod memory;
 mod pack;
+pub mod page;
 mod ram;
 mod reader;
 mod upload;

@@ -9,7 +9,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::memory::{Memory, OVERHEAD, PAGE};
+use super::memory::{Memory, OVERHEAD};
+use super::page::{self, PAGE};
 use crate::manifest::BlockId;
 
 /// A whole block. Every page but the last is full.
@@ -98,7 +99,7 @@ impl RamCache {
         {
             state.size -= cost(id);
         }
-        self.memory.limit_spare(room.saturating_sub(state.size));
+        page::limit_spare(room.saturating_sub(state.size));
     }
 }
 

@@ -12,7 +12,8 @@ use tokio::sync::Semaphore;
 
 use super::cell::{self, Cell, State};
 use super::content::Piece;
-use super::memory::PAGE;
+use super::memory::Buffer;
+use super::page::PAGE;
 use super::{Blocks, Content, Error, zeros};
 use crate::arvados::{Placement, md5};
 use crate::manifest::{BlockId, Extent, Locator, MAX_BLOCK_SIZE};
@@ -130,10 +131,7 @@ impl Blocks {
             let mut pages = Vec::new();
             while let Some(chunks) = reads.try_next().await? {
                 for chunk in chunks.iter().flat_map(|chunk| chunk.chunks(PAGE)) {
-                    if pages
-                        .last()
-                        .is_none_or(|page: &super::memory::Buffer| page.len() + chunk.len() > PAGE)
-                    {
+                    if pages.last().is_none_or(|page: &Buffer| page.len() + chunk.len() > PAGE) {
                         pages.push(self.0.memory.dirty_buffer(chunk.len()));
                     }
                     pages.last_mut().into_iter().for_each(|page| page.extend(chunk));

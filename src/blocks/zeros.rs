@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::memory::PAGE;
+use super::page::PAGE;
 use crate::manifest::{BlockId, Digest, Extent, Locator};
 
 const fn block(md5: u128, size: u32) -> BlockId {

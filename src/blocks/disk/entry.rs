@@ -17,7 +17,8 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use tokio::runtime::Handle;
 
 use super::{Key, blocking};
-use crate::blocks::memory::{Memory, PAGE};
+use crate::blocks::memory::Buffer;
+use crate::blocks::page::PAGE;
 use crate::manifest::BlockId;
 
 const STRETCH: usize = 16 << 10;
@@ -64,17 +65,12 @@ impl Entry {
     }
 
     /// Does not suspend if the system has the bytes in memory.
-    pub async fn read(
-        &self,
-        range: Range<usize>,
-        memory: &Arc<Memory>,
-        runtime: &Handle,
-    ) -> io::Result<Vec<Bytes>> {
+    pub async fn read(&self, range: Range<usize>, runtime: &Handle) -> io::Result<Vec<Bytes>> {
         let end = range.end.next_multiple_of(STRETCH).min(self.key.id.size as usize);
         let mut chunks = Vec::new();
         for start in (range.start / STRETCH * STRETCH..end).step_by(PAGE) {
             let len = PAGE.min(end - start);
-            let mut buffer = memory.buffer(len).with_len(len);
+            let mut buffer = Buffer::of_len(len);
             let slices = &mut [IoSliceMut::new(buffer.as_mut())];
             match preadv2(&self.file, slices, start as u64, ReadWriteFlags::NOWAIT) {
                 Ok(read) if read == len => {}

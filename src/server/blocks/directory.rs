@@ -1,7 +1,7 @@
 //! Blocks as files. One is written under another name, synced, and then renamed.
 
 use std::fs::{self, File};
-use std::io::{self, IoSlice, Write};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,11 +11,10 @@ use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 use super::Chunks;
+use crate::blocks::page::{PAGE, Page, write_uncached};
 use crate::server::store::{make_private_dir, sync_dir};
 use crate::server::{Error, Result};
 
-/// Enough to make a hand-off between threads cheap, and little enough to stay in the CPU's cache.
-const PIECE: usize = 1 << 20;
 const INCOMING: &str = "incoming";
 /// An upload that stalls ends much sooner.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
@@ -25,8 +24,9 @@ pub struct Directory(pub PathBuf);
 pub struct NewFile<'a> {
     root: &'a Path,
     file: Option<NamedTempFile>,
-    waiting: Vec<Bytes>,
-    waiting_bytes: usize,
+    /// A last piece waits for the sync, so that a small block takes one hand-off.
+    tail: Bytes,
+    written: u64,
 }
 
 fn unless_absent<T>(outcome: io::Result<T>, path: &Path) -> Result<Option<T>> {
@@ -37,18 +37,17 @@ fn unless_absent<T>(outcome: io::Result<T>, path: &Path) -> Result<Option<T>> {
 }
 
 /// The next piece of `file`, and the file again unless that was the last.
-fn read_piece(file: File, path: &Path) -> Result<(Bytes, Option<File>)> {
-    let mut piece = Vec::with_capacity(PIECE);
-    let read = rustix::io::retry_on_intr(|| {
-        rustix::io::read(&file, rustix::buffer::spare_capacity(&mut piece))
-    });
-    let has_more = read.map_err(io::Error::from).map_err(Error::at(path))? > 0;
-    Ok((piece.into(), has_more.then_some(file)))
+fn read_piece(mut file: File, path: &Path) -> Result<(Bytes, Option<File>)> {
+    let mut piece = Page::default();
+    piece.set_len(PAGE);
+    let len = file.read(piece.as_mut()).map_err(Error::at(path))?;
+    piece.set_len(len);
+    Ok((piece.freeze(), (len > 0).then_some(file)))
 }
 
 impl Directory {
     pub fn new_file(&self) -> NewFile<'_> {
-        NewFile { root: &self.0, file: None, waiting: Vec::new(), waiting_bytes: 0 }
+        NewFile { root: &self.0, file: None, tail: Bytes::new(), written: 0 }
     }
 
     pub async fn get(&self, name: &str) -> Result<Option<Chunks>> {
@@ -96,10 +95,13 @@ impl Directory {
 }
 
 impl NewFile<'_> {
+    /// Full pages are the fastest.
     pub async fn write(&mut self, chunk: Bytes) -> Result<()> {
-        self.waiting_bytes += chunk.len();
-        self.waiting.push(chunk);
-        if self.waiting_bytes >= PIECE { self.write_out(false).await } else { Ok(()) }
+        if !self.tail.is_empty() {
+            self.write_out(false).await?;
+        }
+        self.tail = chunk;
+        if self.tail.len() >= PAGE { self.write_out(false).await } else { Ok(()) }
     }
 
     pub async fn flush(&mut self) -> Result<()> {
@@ -107,18 +109,19 @@ impl NewFile<'_> {
     }
 
     async fn write_out(&mut self, is_last: bool) -> Result<()> {
-        let (file, chunks) = (self.file.take(), std::mem::take(&mut self.waiting));
-        self.waiting_bytes = 0;
+        let (file, chunk, offset) =
+            (self.file.take(), std::mem::take(&mut self.tail), self.written);
+        self.written += chunk.len() as u64;
         let incoming = self.root.join(INCOMING);
         let written = spawn_blocking(move || {
-            let mut file = match file {
+            let file = match file {
                 Some(file) => file,
                 None => {
                     make_private_dir(&incoming)?;
                     NamedTempFile::new_in(&incoming).map_err(Error::at(&incoming))?
                 }
             };
-            write_all(file.as_file_mut(), &chunks)
+            write_uncached(file.as_file(), &chunk, offset)
                 .and_then(|()| if is_last { file.as_file().sync_data() } else { Ok(()) })
                 .map_err(Error::at(&incoming))?;
             Ok::<_, Error>(file)
@@ -138,14 +141,4 @@ impl NewFile<'_> {
         })
         .await?
     }
-}
-
-fn write_all(file: &mut File, chunks: &[Bytes]) -> io::Result<()> {
-    let mut slices: Vec<_> = chunks.iter().map(|chunk| IoSlice::new(chunk)).collect();
-    let mut rest = &mut slices[..];
-    while !rest.is_empty() {
-        let written = file.write_vectored(rest)?;
-        IoSlice::advance_slices(&mut rest, written);
-    }
-    Ok(())
 }

@@ -18,6 +18,7 @@ use super::db::{Session, Sql, now, sql};
 use super::http::Incoming;
 use super::{Error, Result, Store};
 use crate::arvados::md5::Hasher;
+use crate::blocks::page::{PAGE, Page};
 use crate::manifest::{BlockId, Digest};
 
 /// The most bytes of blocks that one commit may carry.
@@ -64,6 +65,24 @@ pub fn explain_collision(error: Error) -> Error {
     }
 }
 
+/// Gathers the body's pieces, whose memory the connection can then use again.
+async fn next_page(body: &mut Incoming, rest: &mut Bytes) -> Result<Option<Bytes>> {
+    if body.expected < PAGE / 4 {
+        return body.next().await;
+    }
+    let mut page = Page::default();
+    loop {
+        *rest = rest.slice_ref(page.fill(rest));
+        if !rest.is_empty() {
+            return Ok(Some(page.freeze()));
+        }
+        match body.next().await? {
+            Some(chunk) => *rest = chunk,
+            None => return Ok(Some(page.freeze()).filter(|page| !page.is_empty())),
+        }
+    }
+}
+
 impl Store {
     /// Returns once the block is durable. `on_arrival` runs before its time is recorded, from which
     /// garbage collection counts.
@@ -77,7 +96,8 @@ impl Store {
         let mut upload = self.volume.upload(body.expected).await?;
         let (mut hasher, mut crc) = (Hasher::default(), crc32fast::Hasher::new());
         let mut id = BlockId { md5, size: 0 };
-        while let Some(chunk) = body.next().await? {
+        let mut rest = Bytes::new();
+        while let Some(chunk) = next_page(body, &mut rest).await? {
             id.size += chunk.len() as u32;
             crc.update(&chunk);
             hasher.update(chunk.clone());

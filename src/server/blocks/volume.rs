@@ -161,8 +161,7 @@ impl Upload<'_> {
     pub async fn write(&mut self, chunk: Bytes) -> Result<()> {
         match self {
             Self::File(file) => return file.write(chunk).await,
-            // A short piece would keep the connection's whole buffer alive.
-            Self::Object { chunks, .. } => chunks.push(Bytes::copy_from_slice(&chunk)),
+            Self::Object { chunks, .. } => chunks.push(chunk),
         }
         Ok(())
     }
