@@ -54,11 +54,21 @@ pub struct Connect {
     refresh_time: Duration,
 
     /// What happens when two writers change one file
-    #[arg(long, value_name = "POLICY", default_value = "keep-both", help_heading = "Several writers")]
+    #[arg(
+        long,
+        value_name = "POLICY",
+        default_value = "keep-both",
+        help_heading = "Several writers"
+    )]
     on_conflict: OnConflict,
 
     /// How a write makes sure that its file is still as it was
-    #[arg(long, value_name = "MODE", default_value = "prefer_token", help_heading = "Several writers")]
+    #[arg(
+        long,
+        value_name = "MODE",
+        default_value = "prefer_token",
+        help_heading = "Several writers"
+    )]
     conditional_put_mode: PutMode,
 
     #[command(flatten, next_help_heading = "Several writers")]
@@ -114,10 +124,14 @@ impl Connect {
     fn block_options(&self, purpose: Use) -> anyhow::Result<blocks::Options> {
         let file_cache = self.file_cache.filter(|size| *size > 0);
         let size = file_cache.unwrap_or(DEFAULT_DISK_CACHE);
-        let disk_cache = self.cache_dir()?.filter(|_| !purpose.one_pass || self.asks_for_disk_cache());
+        let disk_cache =
+            self.cache_dir()?.filter(|_| !purpose.one_pass || self.asks_for_disk_cache());
         let disk_cache = disk_cache.map(|dir| DiskCache { dir, size });
         let memory = self.memory.or(file_cache.filter(|_| disk_cache.is_none()));
-        Ok(blocks::Options { memory: memory.unwrap_or(blocks::Options::DEFAULT_MEMORY), disk_cache })
+        Ok(blocks::Options {
+            memory: memory.unwrap_or(blocks::Options::DEFAULT_MEMORY),
+            disk_cache,
+        })
     }
 
     fn asks_for_disk_cache(&self) -> bool {

@@ -49,7 +49,7 @@ where
         mut line: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        let time = jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S");
+        let time = jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M:%S");
         let (source, level) = (event.metadata().target(), *event.metadata().level());
         let level = if level == Level::WARN { "WARNING" } else { level.as_str() };
         write!(line, "{time} {source}[{}] {level}: ", process::id())?;

@@ -1,11 +1,11 @@
 //! The kernel's table of mounts. Reading it never calls into a mount, which may hang.
 
 use std::ffi::OsString;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
-use std::fs;
 
 use anyhow::{Context, bail};
 use rustix::io::Errno;

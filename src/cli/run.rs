@@ -118,8 +118,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let _reservations: Vec<_> =
         bindings.iter().map(|it| reserve(&it.dir)).collect::<Result<_, _>>()?;
     let writable = !args.outputs.is_empty();
-    let connection =
-        args.connect.open(Use { writable, write_back: writable, events: true }).await?;
+    let connection = args
+        .connect
+        .open(Use { writable, write_back: writable, events: true, one_pass: false })
+        .await?;
     match stage(&args, &bindings, &connection.collections).await {
         Ok(staged) => run_staged(&args, &staged, connection).await.map(ExitCode::from),
         Err(error) => connection.close().await.and(Err(error)),
@@ -195,7 +197,7 @@ async fn run_staged(args: &Args, staged: &[Staged], connection: Connection) -> a
     };
     let closed = check_closed(staged);
     // Unmounting comes first, so that being killed while storing leaves no dead mount.
-    let unmounted = join_all(mounts.into_iter().map(fuse::Mount::unmount)).await;
+    let unmounted = mounts.iter().map(fuse::Mount::unmount).collect::<Vec<_>>();
     let stored = with_reminder(staged, store(staged, connection)).await;
     let status = status?;
     match stored.and_then(|stored| closed.map(|()| stored)) {

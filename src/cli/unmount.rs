@@ -1,6 +1,6 @@
 //! `keepfs unmount`, and arv-mount's `--unmount`, `--unmount-all` and `--replace`.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc;
@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, bail, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::mounts::{self, Mounted};
@@ -114,8 +113,10 @@ impl MountProcess {
 
     fn wait(&self, deadline: Option<Instant>) -> anyhow::Result<()> {
         let Some(handle) = &self.handle else { return Ok(()) };
-        let timeout = deadline.map(|it| Timespec::try_from(time_until(it))).transpose()?;
-        let ended = poll(&mut [PollFd::new(handle, PollFlags::IN)], timeout.as_ref())? > 0;
+        let timeout = deadline.and_then(|it| time_until(it).as_millis().try_into().ok());
+        let mut exit = libc::pollfd { fd: handle.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: `exit` is one valid entry, and outlives the call.
+        let ended = unsafe { libc::poll(&mut exit, 1, timeout.unwrap_or(-1)) } > 0;
         ensure!(ended, "unmounted, but process {} is still finishing its commits", self.pid);
         Ok(())
     }

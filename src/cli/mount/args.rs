@@ -15,7 +15,7 @@ use crate::cli::values;
 use crate::fs::views::Filters;
 
 #[derive(clap::Args)]
-#[command(infer_long_args = true, args_override_self = true)]
+#[command(version, infer_long_args = true, args_override_self = true)]
 pub struct Args {
     /// The mount point
     #[arg(value_name = "DIR", required_unless_present = "exec")]
@@ -155,5 +155,7 @@ fn filters(text: &str) -> anyhow::Result<Filters> {
         json if json.starts_with(['[', '{']) => Ok(json.to_owned()),
         _ => fs::read_to_string(text),
     };
-    Ok(read.map_err(|error| anyhow::anyhow!("neither a JSON list nor a readable file: {error}"))?.parse()?)
+    Ok(read
+        .map_err(|error| anyhow::anyhow!("neither a JSON list nor a readable file: {error}"))?
+        .parse()?)
 }

@@ -27,7 +27,8 @@ pub async fn report(fs: Arc<Fs>, every: Duration) {
     loop {
         ticks.tick().await;
         let now = lines(&fs.status());
-        let text: String = now.iter().zip(&earlier).map(|(now, then)| now.print(then, every)).collect();
+        let text: String =
+            now.iter().zip(&earlier).map(|(now, then)| now.print(then, every)).collect();
         // A reader that stalls must not hold up the mount.
         let written = tokio::task::spawn_blocking(move || io::stderr().write_all(text.as_bytes()));
         written.await.ok();
@@ -51,7 +52,10 @@ fn lines(status: &Status) -> Vec<Line> {
     ];
     lines.extend(CALLS.split(' ').map(|name| {
         let (count, seconds) = calls(name);
-        Line { name: format!("fuseop:{name}"), figures: [("count", count as f64), ("time", seconds)] }
+        Line {
+            name: format!("fuseop:{name}"),
+            figures: [("count", count as f64), ("time", seconds)],
+        }
     }));
     lines
 }

@@ -12,11 +12,13 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures::{Stream, StreamExt, future};
 use rustix::process::{Pid, Signal, kill_process};
 use sd_notify::NotifyState;
+use tokio::time::timeout;
 
 pub use args::Args;
 use detach::{Caller, Side};
@@ -26,6 +28,9 @@ use super::{child, logging, mounts, signals, status, unmount};
 use crate::fs::Fs;
 use crate::fs::views::{self, Views};
 use crate::fuse;
+
+/// How long calls that were waiting for the last commits get to hear their results.
+const LAST_ANSWERS: Duration = Duration::from_millis(500);
 
 /// The name by which the program was called.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,8 +119,12 @@ async fn serve(
     start_reports(args, &fs)?;
 
     let signals = child::signals()?;
-    let options = fuse::Options { allow_other: args.allow_other, subtype: args.subtype.clone() };
-    let mut mount = fuse::mount(fs.clone(), dir, &options)?;
+    let options = fuse::Options {
+        allow_other: args.allow_other,
+        subtype: args.subtype.clone(),
+        read_only: !args.is_writable(),
+    };
+    let mount = fuse::mount(fs.clone(), dir, &options)?;
     tracing::debug!("mounted on {dir:?}");
     sd_notify::notify(&[NotifyState::Ready]).ok();
     let status = match caller.map_or(Ok(()), Caller::release) {
@@ -132,9 +141,11 @@ async fn serve(
         Ok(()) => execute(command, signals).await,
     };
     sd_notify::notify(&[NotifyState::Stopping]).ok();
-    let unmounted = mount.unmount().await;
-    fs.finish().await?;
-    unmounted?;
+    let unmounted = mount.unmount();
+    let finished = fs.finish().await;
+    timeout(LAST_ANSWERS, mount.ended()).await.ok();
+    finished?;
+    unmounted.with_context(|| format!("cannot unmount {dir:?}"))?;
     status.map(ExitCode::from)
 }
 
