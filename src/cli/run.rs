@@ -289,8 +289,9 @@ fn check_closed(staged: &[Staged]) -> anyhow::Result<()> {
 async fn store(staged: &[Staged], connection: Connection) -> anyhow::Result<Vec<Stored>> {
     let api = connection.collections.api().clone();
     let finished = join_all(staged.iter().map(|staged| staged.fs.finish())).await;
+    // After a failure, closing would only go through the retries again.
+    finished.into_iter().collect::<Result<(), _>>()?;
     let outputs = async {
-        finished.into_iter().collect::<Result<(), _>>()?;
         let mut outputs = Vec::new();
         for (uuid, dir) in staged.iter().filter_map(|it| Some((it.output.as_ref()?, &it.dir))) {
             let select = json!({ "select": ["uuid", "portable_data_hash"] });
