@@ -56,22 +56,21 @@ impl Data {
         };
         self.0.get_or_try_init(connect).await
     }
+}
 
-    /// Full blocks go to Keep while the rest arrives.
-    pub async fn receive(&self, server: &Server, body: &mut Incoming) -> Result<Upload> {
-        let blocks = self.blocks(server).await?;
-        let draft = blocks.draft(Content::default(), Placement::default());
-        while let Some(piece) = body.next().await? {
-            draft.write(draft.len(), &piece).await.map_err(failed)?;
-        }
-        let content = draft.snapshot();
-        if let Some(packed) = blocks.pack_small(&[&content], MAX_INLINE_BYTES) {
-            let inline = Some((packed.id(), packed.bytes().clone()));
-            return Ok(Upload { extents: packed.extents(&content), inline });
-        }
-        blocks.store(&[&content], &Placement::default()).await.map_err(failed)?;
-        Ok(Upload { extents: content.extents().ok_or(Error::Interrupted)?, inline: None })
+/// Full blocks go to Keep while the rest arrives.
+pub async fn receive(blocks: &Blocks, body: &mut Incoming) -> Result<Upload> {
+    let draft = blocks.draft(Content::default(), Placement::default());
+    while let Some(piece) = body.next().await? {
+        draft.write(draft.len(), &piece).await.map_err(failed)?;
     }
+    let content = draft.snapshot();
+    if let Some(packed) = blocks.pack_small(&[&content], MAX_INLINE_BYTES) {
+        let inline = Some((packed.id(), packed.bytes().clone()));
+        return Ok(Upload { extents: packed.extents(&content), inline });
+    }
+    blocks.store(&[&content], &Placement::default()).await.map_err(failed)?;
+    Ok(Upload { extents: content.extents().ok_or(Error::Interrupted)?, inline: None })
 }
 
 pub fn entity_tag(extents: &Extents) -> String {

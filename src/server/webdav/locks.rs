@@ -76,7 +76,7 @@ pub async fn load<'a>(
 }
 
 impl Lock {
-    fn from_row(row: &Row) -> Result<Self> {
+    pub fn from_row(row: &Row) -> Result<Self> {
         Ok(Self {
             session: row.get(0)?,
             user_uuid: row.get(1)?,

@@ -5,6 +5,7 @@
 //! does not, the request is judged again. So every method is atomic, and no lock is held while
 //! data uploads.
 
+mod batch;
 mod data;
 mod locks;
 mod properties;
@@ -24,19 +25,19 @@ use bytes::Bytes;
 use dav_server::DavHandler;
 use futures::TryStreamExt;
 
+use self::batch::{Batches, Write};
 use self::data::{Data, Upload};
 use self::request::{MAX_XML_BYTES, Request};
 use self::view::{Intent, View};
 use super::catalog::access::Level;
-use super::catalog::edit::Edit;
 use super::catalog::entry;
 use super::catalog::head::Head;
 use super::db::{Sql, sql};
 use super::http::Incoming;
 use super::tokens::{self, sessions};
 use super::{Caller, Error, Result, Server};
-use crate::blocks::MAX_FILE_SIZE;
-use crate::manifest::{Dir, File, Meta, Node, path};
+use crate::blocks::{Blocks, MAX_FILE_SIZE};
+use crate::manifest::{File, Meta, Update};
 
 const READ_SIZE: usize = 1 << 20;
 
@@ -51,9 +52,10 @@ const INERT: [(&str, &str); 3] = [
 ];
 
 pub(super) fn routes(_: &Server) -> Router<Server> {
-    let data = Data::default();
+    let (data, batches) = (Data::default(), Batches::default());
     let handler = any(async move |State(server), caller: Result<Caller>, request| {
-        let mut response = (INERT, answer(server, &data, caller, request).await).into_response();
+        let mut response =
+            (INERT, answer(server, &data, batches, caller, request).await).into_response();
         if response.status() == StatusCode::UNAUTHORIZED {
             let challenge = HeaderValue::from_static("Basic realm=\"keepfs\"");
             response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
@@ -71,6 +73,7 @@ pub(super) fn routes(_: &Server) -> Router<Server> {
 async fn answer(
     server: Server,
     data: &Data,
+    batches: Batches,
     caller: Result<Caller>,
     request: axum::extract::Request,
 ) -> Result<Response> {
@@ -84,11 +87,12 @@ async fn answer(
         while !is_put && let Some(piece) = body.next().await? {
             xml.extend_from_slice(&piece);
         }
-        let request = Arc::new(Request::new(head, xml.into())?);
-        let exchange = Exchange { server, data, caller, request };
+        let request = Request::new(head, xml.into())?;
+        let blocks = data.blocks(&server).await?.clone();
+        let exchange = Arc::new(Exchange { server, blocks, batches, caller, request });
         match exchange.request.is_write() {
             true => exchange.write(is_put.then_some(&mut body)).await,
-            false => Ok(exchange.judge().await?.1),
+            false => exchange.judge(&View::to_read(&exchange).await?).await,
         }
     };
     let answer = answer.await;
@@ -104,18 +108,17 @@ fn plain_links(xml: Bytes) -> String {
     String::from_utf8_lossy(&xml).replace("<D:href>/c%3D", "<D:href>/c=")
 }
 
-struct Exchange<'a> {
+struct Exchange {
     server: Server,
-    data: &'a Data,
+    blocks: Blocks,
+    batches: Batches,
     caller: Caller,
-    request: Arc<Request>,
+    request: Request,
 }
 
-impl Exchange<'_> {
-    async fn judge(&self) -> Result<(View, Response)> {
+impl Exchange {
+    async fn judge(&self, view: &View) -> Result<Response> {
         let request = &self.request;
-        let blocks = self.data.blocks(&self.server).await?;
-        let view = View::load(&self.server, blocks, &self.caller, request).await?;
         let is_dir = view.is_dir(&request.path);
         if is_dir && request.is("PUT") {
             return Err(request::not_allowed("a directory has that name"));
@@ -145,25 +148,26 @@ impl Exchange<'_> {
         } else if !is_dir && (request.is("GET") || request.is("HEAD")) {
             headers.insert(header::CONTENT_DISPOSITION, HeaderValue::from_static("attachment"));
         }
-        Ok((view, response))
+        Ok(response)
     }
 
-    async fn write(&self, mut content: Option<&mut Incoming>) -> Result<Response> {
+    async fn write(self: &Arc<Self>, mut content: Option<&mut Incoming>) -> Result<Response> {
         let (server, caller, uuid) = (&self.server, &self.caller, &self.request.id);
         let mut upload = Upload::default();
         loop {
             let mut session = server.db.query();
             let head = Head::load(&mut session, uuid).await?;
             head.require(&mut session, caller, Level::Write, false).await?;
-            let (view, mut response) = self.judge().await?;
+            let view = View::to_write(self, &head).await?;
+            let mut response = self.judge(&view).await?;
             if !response.status().is_success() {
                 return Ok(response);
             }
             if let Some(body) = content.take() {
-                upload = self.data.receive(server, body).await?;
+                upload = data::receive(&self.blocks, body).await?;
                 server.reauthenticate(caller).await?;
             }
-            let intent = std::mem::take(&mut *view.intent.lock());
+            let intent = view.take_intent();
             if self.commit(&head, &view, &intent, &upload).await? {
                 self.change_locks(intent).await?;
                 if self.request.is("PUT") {
@@ -183,42 +187,35 @@ impl Exchange<'_> {
         intent: &Intent,
         upload: &Upload,
     ) -> Result<bool> {
-        let mut edit = Edit { update: intent.update.clone(), ..Edit::default() };
-        if intent.writes_file {
-            let old = view.entry(&self.request.path).map(|entry| entry.meta.clone());
-            let meta = Meta { mtime: None, ..old.unwrap_or_default() };
-            let file = Node::File(File { extents: upload.extents.clone(), meta });
-            edit.supplied
-                .insert(Dir::default())
-                .insert("file", file)
-                .expect("the root is a directory");
-            let target = path::absolute(&self.request.path);
-            edit.update.replace_files.insert(target, "manifest_text/file".into());
-            edit.blocks.extend(upload.inline.clone());
-        } else if edit.update.is_empty() {
+        if intent.update.is_empty() && !intent.writes_file {
             return Ok(true);
         }
-        edit.update.preconditions.push(view.preconditions());
-        edit.guard = Some(self.unseen(head, view));
-        match self.server.edit_collection(&self.caller, &head.uuid, edit).await {
-            Err(error) if error.status() == StatusCode::LOCKED => Ok(false),
-            outcome => Ok(outcome?.refused.is_empty()),
-        }
+        let Request { path, destination, .. } = &self.request;
+        let old = view.entry(path).map(|entry| entry.meta.clone()).unwrap_or_default();
+        let file = File { extents: upload.extents.clone(), meta: Meta { mtime: None, ..old } };
+        let write = Write {
+            scope: if destination.is_some() { String::new() } else { path.clone() },
+            update: Update { preconditions: vec![view.preconditions()], ..intent.update.clone() },
+            file: intent.writes_file.then_some(file),
+            block: upload.inline.clone(),
+            unless: self.unseen(head, view),
+        };
+        self.batches.commit(&self.server, &self.caller, &head.uuid, write).await
     }
 
     /// Finds what preconditions cannot: a lock, or attributes, newer than the view.
     fn unseen(&self, head: &Head, view: &View) -> Sql {
         let mut newer = locks::select(&self.server.db.query(), &head.uuid, self.request.paths());
-        if !view.locks.is_empty() {
-            let seen = Sql::tuple(view.locks.iter().map(|lock| &lock.session));
-            newer = newer.push(" AND session NOT IN ").append(seen);
+        let seen = view.sessions_of_locks();
+        if !seen.is_empty() {
+            newer = newer.push(" AND session NOT IN ").append(Sql::tuple(seen));
         }
         if self.request.is("PROPPATCH") {
             let changed = entry::select_since(head.id, head.version)
                 .append(entry::exactly(&self.request.path));
             newer = newer.push(") OR EXISTS (").append(changed);
         }
-        sql!("SELECT 1 WHERE EXISTS (").append(newer).push(")")
+        sql!("EXISTS (").append(newer).push(")")
     }
 
     async fn change_locks(&self, intent: Intent) -> Result<()> {

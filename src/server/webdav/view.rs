@@ -18,15 +18,16 @@ use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use xmltree::Element;
 
+use super::Exchange;
 use super::data::OpenFile;
 use super::locks::{self, Lock};
 use super::properties;
-use super::request::{Request, is_reserved, relative};
-use crate::blocks::Blocks;
+use super::request::{is_reserved, relative};
 use crate::manifest::{Precondition, Update, path};
-use crate::server::catalog::entry::Entry;
+use crate::server::Result;
+use crate::server::catalog::entry::{self, Entry};
+use crate::server::catalog::head::Head;
 use crate::server::tokens::sessions;
-use crate::server::{Caller, Result, Server};
 
 /// What a request comes to.
 #[derive(Default)]
@@ -40,24 +41,24 @@ pub struct Intent {
 }
 
 #[derive(Clone)]
-pub struct View(Arc<Seen>);
+pub struct View {
+    exchange: Arc<Exchange>,
+    seen: Arc<Seen>,
+}
 
-pub struct Seen {
-    server: Server,
-    blocks: Blocks,
-    caller: Caller,
-    request: Arc<Request>,
-    /// The request's paths, the parents of those that it would make, and what it lists.
-    entries: BTreeMap<String, Option<Entry>>,
-    pub locks: Vec<Lock>,
-    pub intent: Mutex<Intent>,
+type Entries = BTreeMap<String, Option<Entry>>;
+
+struct Seen {
+    entries: Entries,
+    locks: Vec<Lock>,
+    intent: Mutex<Intent>,
 }
 
 impl std::ops::Deref for View {
-    type Target = Seen;
+    type Target = Exchange;
 
-    fn deref(&self) -> &Seen {
-        &self.0
+    fn deref(&self) -> &Exchange {
+        &self.exchange
     }
 }
 
@@ -67,41 +68,59 @@ impl fmt::Debug for View {
     }
 }
 
+/// All is read beforehand, since dav-server takes most failures for a missing file.
 impl View {
-    /// Reads all beforehand, since dav-server takes most failures for a missing file.
-    pub async fn load(
-        server: &Server,
-        blocks: &Blocks,
-        caller: &Caller,
-        request: &Arc<Request>,
-    ) -> Result<Self> {
-        let (id, mut entries) = (&request.id, BTreeMap::new());
-        for path in request.paths() {
-            let entry = server.find_entry(caller, id, path).await?;
-            let is_dir = entry.as_ref().is_some_and(DavMetaData::is_dir);
-            if request.is_write() && (entry.is_none() || path != request.path) {
-                let parent = path::split(path).0;
-                entries.insert(parent.to_owned(), server.find_entry(caller, id, parent).await?);
-            } else if is_dir
-                && (request.is("GET") || request.is("PROPFIND") && !request.is_shallow())
-            {
-                let children = server.list_entries(caller, id, path).await?.into_iter();
-                let shown = children.filter(|child| !is_reserved(&child.path));
-                entries.extend(shown.map(|child| (child.path.clone(), Some(child))));
-            }
-            entries.insert(path.to_owned(), entry);
+    /// Sees the request's path, and what it holds if that is to be listed.
+    pub async fn to_read(exchange: &Arc<Exchange>) -> Result<Self> {
+        let Exchange { server, caller, request, .. } = &**exchange;
+        let entry = server.find_entry(caller, &request.id, &request.path).await?;
+        let is_listed = request.is("GET") || request.is("PROPFIND") && !request.is_shallow();
+        let mut entries = BTreeMap::new();
+        if is_listed && entry.as_ref().is_some_and(DavMetaData::is_dir) {
+            let children = server.list_entries(caller, &request.id, &request.path).await?;
+            let shown = children.into_iter().filter(|child| !is_reserved(&child.path));
+            entries.extend(shown.map(|child| (child.path.clone(), Some(child))));
         }
-        let locks = match request.is("GET") && !request.head.headers.contains_key("if") {
-            true => Vec::new(),
-            false => locks::load(&mut server.db.query(), id, request.paths()).await?,
+        entries.insert(request.path.clone(), entry);
+        let locks = match request.is("PROPFIND") || request.head.headers.contains_key("if") {
+            true => locks::load(&mut server.db.query(), &request.id, request.paths()).await?,
+            false => Vec::new(),
         };
-        let (server, blocks) = (server.clone(), blocks.clone());
-        let (caller, request, intent) = (caller.clone(), request.clone(), Mutex::default());
-        Ok(Self(Arc::new(Seen { server, blocks, caller, request, entries, locks, intent })))
+        Ok(Self::new(exchange, entries, locks))
+    }
+
+    /// Sees the request's paths and their parents.
+    pub async fn to_write(exchange: &Arc<Exchange>, head: &Head) -> Result<Self> {
+        let (request, mut session) = (&exchange.request, exchange.server.db.query());
+        let paths = Vec::from_iter(request.paths().flat_map(|it| [it, path::split(it).0]));
+        let mut entries = BTreeMap::from_iter(paths.iter().map(|path| (path.to_string(), None)));
+        let mut selects = vec![locks::select(&session, &head.uuid, request.paths())];
+        selects.extend(entry::select_paths(head.id, paths));
+        let rows = session.fetch_each(selects).await?;
+        for row in rows[1..].iter().flatten() {
+            let entry = Entry::from_row(row)?;
+            entries.insert(entry.path.clone(), Some(entry));
+        }
+        let locks = rows[0].iter().map(Lock::from_row).collect::<Result<_>>()?;
+        Ok(Self::new(exchange, entries, locks))
+    }
+
+    fn new(exchange: &Arc<Exchange>, entries: Entries, locks: Vec<Lock>) -> Self {
+        let seen = Arc::new(Seen { entries, locks, intent: Mutex::default() });
+        Self { exchange: exchange.clone(), seen }
+    }
+
+    /// What dav-server has done so far.
+    pub fn take_intent(&self) -> Intent {
+        std::mem::take(&mut self.seen.intent.lock())
+    }
+
+    pub fn sessions_of_locks(&self) -> Vec<&str> {
+        self.seen.locks.iter().map(|lock| &*lock.session).collect()
     }
 
     pub fn entry(&self, path: &str) -> Option<&Entry> {
-        self.entries.get(path)?.as_ref()
+        self.seen.entries.get(path)?.as_ref()
     }
 
     pub fn is_dir(&self, path: &str) -> bool {
@@ -116,7 +135,11 @@ impl View {
                 entry.clone().and_then(|it| it.extents).map(Into::into).as_ref(),
             ),
         };
-        self.entries.iter().map(|(path, entry)| (path::absolute(path), unchanged(entry))).collect()
+        self.seen
+            .entries
+            .iter()
+            .map(|(path, entry)| (path::absolute(path), unchanged(entry)))
+            .collect()
     }
 
     fn check_parent(&self, path: &str) -> FsResult<()> {
@@ -126,12 +149,17 @@ impl View {
     /// With no source, it deletes.
     fn replace(&self, target: &DavPath, source: Option<&str>) -> FsFuture<'_, ()> {
         let source = source.map(|path| format!("current/{path}")).unwrap_or_default();
-        self.intent.lock().update.replace_files.insert(path::absolute(&relative(target)), source);
+        self.seen
+            .intent
+            .lock()
+            .update
+            .replace_files
+            .insert(path::absolute(&relative(target)), source);
         ready(Ok(())).boxed()
     }
 
     fn lock_named(&self, token: &str, path: &DavPath) -> Option<&Lock> {
-        self.locks.iter().find(|lock| lock.token() == token && lock.covers(&relative(path)))
+        self.seen.locks.iter().find(|lock| lock.token() == token && lock.covers(&relative(path)))
     }
 
     fn is_ours(&self, lock: &Lock) -> bool {
@@ -148,7 +176,7 @@ impl View {
                 || deep && path::beneath(&lock.path, path).is_some()
                 || is_relisted && lock.path == path::split(path).0
         };
-        self.locks.iter().filter(protects).collect()
+        self.seen.locks.iter().filter(protects).collect()
     }
 
     fn shown(&self, lock: &Lock) -> DavLock {
@@ -172,7 +200,7 @@ impl DavFileSystem for View {
     fn metadata<'a>(&'a self, path: &'a DavPath) -> FsFuture<'a, Box<dyn DavMetaData>> {
         Box::pin(async move {
             let path = relative(path);
-            let entry = match self.entries.get(&path) {
+            let entry = match self.seen.entries.get(&path) {
                 Some(entry) => entry.clone(),
                 // An If header may name any path.
                 None => self
@@ -198,7 +226,7 @@ impl DavFileSystem for View {
                 } else if entry.is_none() {
                     self.check_parent(&relative(path))?;
                 }
-                self.intent.lock().writes_file = true;
+                self.seen.intent.lock().writes_file = true;
             }
             let entry = entry.filter(|_| options.read).cloned();
             Ok(Box::new(OpenFile::new(&self.server, &self.blocks, entry)) as _)
@@ -213,6 +241,7 @@ impl DavFileSystem for View {
     ) -> FsFuture<'a, FsStream<Box<dyn DavDirEntry>>> {
         let dir = relative(dir);
         let children = self
+            .seen
             .entries
             .values()
             .flatten()
@@ -232,7 +261,7 @@ impl DavFileSystem for View {
                 return Err(FsError::Exists);
             }
             self.check_parent(&path)?;
-            self.intent.lock().update.make_directories.insert(path::absolute(&path));
+            self.seen.intent.lock().update.make_directories.insert(path::absolute(&path));
             Ok(())
         })
     }
@@ -283,7 +312,7 @@ impl DavFileSystem for View {
             if !patch.is_within_limits() {
                 return Err(FsError::InsufficientStorage);
             }
-            self.intent.lock().update.attributes.insert(path::absolute(&entry.path), patch);
+            self.seen.intent.lock().update.attributes.insert(path::absolute(&entry.path), patch);
             Ok(changes
                 .into_iter()
                 .map(|(_, it)| (StatusCode::OK, DavProp { xml: None, ..it }))
@@ -305,16 +334,16 @@ impl DavLockSystem for View {
         let owner = owner.and_then(locks::owner_as_xml).unwrap_or_default();
         let lock =
             Lock { shared, deep, owner, time_left: locks::timeout(timeout), ..self.new_lock(path) };
-        let result = match self.locks.iter().find(|other| other.conflicts_with(&lock)) {
+        let result = match self.seen.locks.iter().find(|other| other.conflicts_with(&lock)) {
             Some(other) => Err(self.shown(other)),
-            None => Ok(self.shown(self.intent.lock().take.insert(lock))),
+            None => Ok(self.shown(self.seen.intent.lock().take.insert(lock))),
         };
         ready(result).boxed()
     }
 
     fn unlock(&self, path: &DavPath, token: &str) -> LsFuture<'_, Result<(), ()>> {
         let lock = self.lock_named(token, path).filter(|lock| self.is_ours(lock));
-        ready(lock.map(|lock| self.intent.lock().release.push(lock.clone())).ok_or(())).boxed()
+        ready(lock.map(|lock| self.seen.intent.lock().release.push(lock.clone())).ok_or(())).boxed()
     }
 
     fn refresh(
@@ -325,7 +354,7 @@ impl DavLockSystem for View {
     ) -> LsFuture<'_, Result<DavLock, ()>> {
         let lock = self.lock_named(token, path).filter(|lock| self.is_ours(lock));
         let lock = lock.map(|lock| Lock { time_left: locks::timeout(timeout), ..lock.clone() });
-        ready(lock.map(|lock| self.shown(self.intent.lock().refresh.insert(lock))).ok_or(()))
+        ready(lock.map(|lock| self.shown(self.seen.intent.lock().refresh.insert(lock))).ok_or(()))
             .boxed()
     }
 
@@ -362,14 +391,15 @@ impl DavLockSystem for View {
 
     fn discover(&self, path: &DavPath) -> LsFuture<'_, Vec<DavLock>> {
         let path = relative(path);
-        let covering = self.locks.iter().filter(|lock| lock.covers(&path));
+        let covering = self.seen.locks.iter().filter(|lock| lock.covers(&path));
         ready(covering.map(|lock| self.shown(lock)).collect()).boxed()
     }
 
     fn delete(&self, path: &DavPath) -> LsFuture<'_, Result<(), ()>> {
         let path = relative(path);
-        let beneath = self.locks.iter().filter(|lock| path::beneath(&lock.path, &path).is_some());
-        self.intent.lock().release.extend(beneath.cloned());
+        let beneath =
+            self.seen.locks.iter().filter(|lock| path::beneath(&lock.path, &path).is_some());
+        self.seen.intent.lock().release.extend(beneath.cloned());
         ready(Ok(())).boxed()
     }
 }
