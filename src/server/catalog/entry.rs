@@ -143,7 +143,7 @@ impl Entry {
         Self { path: path.to_owned(), meta: node.meta().clone(), extents }
     }
 
-    pub(super) fn from_row(row: &Row) -> Result<Self> {
+    pub fn from_row(row: &Row) -> Result<Self> {
         let stored: Stored = postcard::from_bytes(row.get(1)?).map_err(|_| damaged())?;
         let path = match stored.path {
             Some(path) => Cow::Borrowed(path),

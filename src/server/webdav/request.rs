@@ -7,6 +7,7 @@ use bytes::Bytes;
 use dav_server::davpath::DavPath;
 use xml::reader::{EventReader, XmlEvent};
 
+use crate::commit::is_reserved_name;
 use crate::manifest::{RECORD_FILE, is_portable_data_hash, path};
 use crate::server::{Error, Result};
 
@@ -87,7 +88,7 @@ pub fn not_allowed(message: &str) -> Error {
 }
 
 pub fn is_reserved(path: &str) -> bool {
-    path::beneath(path, RECORD_FILE).is_some()
+    path::beneath(path, RECORD_FILE).is_some() || path::components(path).any(is_reserved_name)
 }
 
 /// The path within the collection.
