@@ -133,6 +133,62 @@ impl Filesystem for Adapter {
         self.0.run("getattr", request, reply, |fs| async move { fs.get_attr(ino.0).await });
     }
 
+    /// There is no birth time to add, and after ENOSYS the kernel makes do with `getattr`.
+    fn statx(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: Option<FileHandle>,
+        _: StatxMask,
+        reply: ReplyStatx,
+    ) {
+        reply.error(Errno::ENOSYS);
+    }
+
+    /// After this, `O_TMPFILE` gives EOPNOTSUPP, and programs make a named file.
+    fn tmpfile(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: Mode,
+        _: Mode,
+        _: OpenFlags,
+        _: bool,
+        _: Owner,
+        _: &[SecurityContext<'_>],
+        reply: ReplyCreate,
+    ) {
+        reply.error(Errno::ENOSYS);
+    }
+
+    /// Programs try `isatty` and reflinks on any file.
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        reply.error(Errno::ENOTTY);
+    }
+
+    /// After this, the kernel takes every file to be ready.
+    fn poll(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: PollEvents,
+        _: Option<PollNotifier>,
+        reply: ReplyPoll,
+    ) {
+        reply.error(Errno::ENOSYS);
+    }
+
     fn setattr(
         &self,
         request: &Request,
