@@ -1,0 +1,11 @@
+//! Mounts and servers under faults and bad input.
+
+mod crashes;
+mod full_disks;
+mod fuzz;
+mod limits;
+mod network;
+mod secrets;
+mod stress;
+#[path = "../support/mod.rs"]
+pub mod support;
