@@ -9,7 +9,8 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use crate::manifest::{BlockId, UpdateError};
+use super::ids;
+use crate::manifest::{BlockId, UpdateError, is_portable_data_hash};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -54,7 +55,10 @@ impl Error {
 
     /// Also for what the caller may not read, so that the two cannot be told apart.
     pub fn not_found(name: &str) -> Self {
-        Self::Refused(StatusCode::NOT_FOUND, format!("Path not found: {name:?}"))
+        // What is no name may be a token or a signed locator, given by mistake.
+        let is_name = ids::infix(name).is_some() || is_portable_data_hash(name);
+        let name = if is_name { name } else { "that is neither a uuid nor a portable data hash" };
+        Self::Refused(StatusCode::NOT_FOUND, format!("Path not found: {name}"))
     }
 
     pub fn too_large(what: &str, limit: usize) -> Self {
@@ -121,6 +125,6 @@ impl IntoResponse for Error {
         if !matches!(self, Self::Refused(..) | Self::Update(_)) {
             tracing::error!("a request failed: {self}");
         }
-        (status, Json(json!({"errors": [self.to_string()]}))).into_response()
+        (status, Json(json!({"errors": [format!("{:.2000}", self.to_string())]}))).into_response()
     }
 }

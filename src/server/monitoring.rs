@@ -82,8 +82,14 @@ pub fn routes() -> Router<Server> {
 async fn health(State(server): State<Server>) -> impl IntoResponse {
     let database =
         async { server.db.query().fetch_one(sql!("SELECT cluster_id FROM store")).await.map(drop) };
-    let blocks =
-        async { server.volume.claimant().await?.map(drop).ok_or(Error::not_found("the volume")) };
+    let blocks = async {
+        server
+            .volume
+            .claimant()
+            .await?
+            .map(drop)
+            .ok_or(Error::Damaged("the blocks are gone".into()))
+    };
     let (database, blocks) = tokio::join!(
         tokio::time::timeout(HEALTH_TIMEOUT, database),
         tokio::time::timeout(HEALTH_TIMEOUT, blocks)

@@ -15,7 +15,7 @@ use serde::de::{self, DeserializeOwned, MapAccess};
 use serde_json::value::RawValue;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::server::catalog::kinds::{Kind, Record};
+use crate::server::catalog::kinds::{Kind, Record, has_nul};
 use crate::server::catalog::records::Attributes;
 use crate::server::http::Incoming;
 use crate::server::{Error, Result, Server, compute};
@@ -178,6 +178,9 @@ impl Params {
                 }
                 name => drop(values.insert(name.into(), parse(name, raw)?)),
             }
+        }
+        if values.values().any(has_nul) {
+            return Err(Error::invalid("an attribute holds a NUL"));
         }
         let ensure_unique_name = self.flag("ensure_unique_name")?;
         Ok((Attributes { values, ensure_unique_name }, manifest))

@@ -1,6 +1,6 @@
 //! Creating and updating a collection, in one transaction that costs what it changes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -67,6 +67,7 @@ impl Edit {
     }
 
     fn footprint(&self) -> Result<Footprint> {
+        limits::check_update(&self.update)?;
         let mut footprint = self.update.footprint()?;
         if self.whole.is_some() {
             footprint.subtrees.insert(String::new());
@@ -164,8 +165,7 @@ impl Server {
         let checks = reads.len();
         reads.extend(Part::select(id, &footprint));
 
-        let mut transaction = self.db.write().await?;
-        transaction.lock(uuid);
+        let mut transaction = self.db.write_locking(uuid).await?;
         if create {
             let attributes = std::mem::take(&mut attributes);
             self.save_record(&mut transaction, caller, &COLLECTIONS, uuid, None, attributes)
@@ -283,15 +283,19 @@ impl Server {
         })
     }
 
-    /// The trees that the update names by hash.
+    /// What the update takes from each collection that it names by hash.
     async fn sources(&self, caller: &Caller, update: &Update) -> Result<HashMap<String, Dir>> {
-        let mut trees = HashMap::new();
+        let mut wanted = HashMap::<_, BTreeSet<_>>::new();
         for (_, source) in update.entries()? {
-            if let Source::Collection { hash, .. } = source
-                && !trees.contains_key(hash)
-            {
-                trees.insert(hash.to_owned(), self.tree_of_hash(caller, hash).await?);
+            if let Source::Collection { hash, path } = source {
+                wanted.entry(hash).or_default().insert(path);
             }
+        }
+        let (mut trees, mut scale) = (HashMap::new(), limits::Scale::default());
+        for (hash, paths) in wanted {
+            let tree = self.part_of_hash(caller, hash, &paths).await?;
+            scale.add(0, &tree.clone().into())?;
+            trees.insert(hash.to_owned(), tree);
         }
         Ok(trees)
     }

@@ -116,11 +116,16 @@ pub fn select_at(collection: i64, version: i64, condition: impl Fn() -> Sql) -> 
 
 pub async fn load_tree(session: &mut Session, collection: i64, version: i64) -> Result<Dir> {
     let mut tree = Dir::default();
-    let mut rows = session.stream(select_at(collection, version, Sql::default)).await?;
-    while let Some(row) = rows.try_next().await? {
-        Entry::from_row(&row)?.put_into(&mut tree)?;
-    }
+    load_into(&mut tree, session, select_at(collection, version, Sql::default)).await?;
     Ok(tree)
+}
+
+pub async fn load_into(tree: &mut Dir, session: &mut Session, select: Sql) -> Result<()> {
+    let mut rows = session.stream(select).await?;
+    while let Some(row) = rows.try_next().await? {
+        Entry::from_row(&row)?.put_into(tree)?;
+    }
+    Ok(())
 }
 
 fn damaged() -> Error {

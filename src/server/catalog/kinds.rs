@@ -293,7 +293,6 @@ impl Column {
         let argument = match (self.of, value) {
             (Text | Json, Value::Null) => Some(Arg::Text(None)),
             (_, Value::Null) => Some(Arg::Int(None)),
-            _ if has_nul(value) => None,
             (Text, Value::String(text)) => Some(text.into()),
             (Json, _) => Some(value.to_string().into()),
             (Int, Value::Number(number)) => number.as_i64().map(Arg::from),

@@ -4,18 +4,20 @@
 //! that version goes to the history when it changes, so the hash stays resolvable at the cost of
 //! the changes.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
 
+use axum::http::StatusCode;
 use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::access::Level;
 use super::changes::Changes;
-use super::entry::load_tree;
+use super::entry::{self, load_tree, select_at};
 use super::head::{Head, collection_id};
 use super::kinds::{COLLECTIONS, Record, format_time};
-use crate::manifest::{BlockId, Digest, Dir, Meta, map_locators, print_with};
+use crate::manifest::{BlockId, Digest, Dir, Meta, map_locators, path, print_with};
 use crate::server::db::{Session, sql};
 use crate::server::signing::Signer;
 use crate::server::{Caller, Error, Result, Server, compute};
@@ -260,11 +262,34 @@ impl Server {
         })
     }
 
-    /// The tree that a hash names, without attributes.
-    pub(super) async fn tree_of_hash(&self, caller: &Caller, hash: &str) -> Result<Dir> {
+    /// What is at and beneath `paths` in the tree that a hash names, without attributes.
+    pub(super) async fn part_of_hash(
+        &self,
+        caller: &Caller,
+        hash: &str,
+        paths: &BTreeSet<&str>,
+    ) -> Result<Dir> {
         let mut session = self.db.snapshot().await?;
         let Named { id, version, .. } = self.resolve(&mut session, caller, hash).await?;
-        let stored = load_tree(&mut session, id, version).await?;
+        let mut stored = Dir::default();
+        for path in
+            paths.iter().filter(|path| !path::ancestors(path).any(|dir| paths.contains(dir)))
+        {
+            entry::load_into(
+                &mut stored,
+                &mut session,
+                select_at(id, version, || entry::exactly(path)),
+            )
+            .await?;
+            if stored.dir(path).is_some() {
+                entry::load_into(
+                    &mut stored,
+                    &mut session,
+                    select_at(id, version, || entry::beneath(path)),
+                )
+                .await?;
+            }
+        }
         let mut plain = Dir::default();
         plain.follow(&stored, crate::manifest::now_nanos());
         Ok(plain)
@@ -337,19 +362,35 @@ impl Server {
         let mut session = self.db.snapshot().await?;
         let mut head = Head::load(&mut session, uuid).await?;
         let mut trashed = head.require(&mut session, caller, Level::Read, include_trash).await?;
-        if head.hash.is_none() && detail >= Detail::Hash {
-            // The long work comes before the lock, and is repeated only if an edit slips in.
-            describer.print(&mut session, &head).await?;
-            describer.text = None;
-            drop(session);
-            session = self.db.write().await?;
-            session.lock(uuid);
-            head = Head::load(&mut session, uuid).await?;
-            trashed = head.require(&mut session, caller, Level::Read, include_trash).await?;
-        }
-        describer.describe(&mut session, &mut head).await?;
         let mut record = self.load_record(&mut session, caller, &COLLECTIONS, uuid).await?;
-        session.commit().await?;
+        if head.hash.is_none() && detail >= Detail::Hash {
+            let hash = describer.print(&mut session, &head).await?;
+            drop(session);
+            self.snapshots.keep(head.id, describer.snapshot.clone());
+            // The long work came before the lock, and is repeated only if an edit slipped in.
+            let mut latest = self.describer(uuid, detail);
+            let recorded = async {
+                let mut transaction = self.db.write_locking(uuid).await?;
+                let mut head = Head::load(&mut transaction, uuid).await?;
+                let trashed =
+                    head.require(&mut transaction, caller, Level::Read, include_trash).await?;
+                latest.describe(&mut transaction, &mut head).await?;
+                let record = self.load_record(&mut transaction, caller, &COLLECTIONS, uuid).await?;
+                transaction.commit().await?;
+                Ok::<_, Error>((head, trashed, record))
+            };
+            match recorded.await {
+                Ok(recorded) => (describer, (head, trashed, record)) = (latest, recorded),
+                // Reading goes on when the disk is full, though the hash cannot be looked up.
+                Err(error) if error.status() == StatusCode::INSUFFICIENT_STORAGE => {
+                    record.insert("portable_data_hash".into(), hash.into());
+                }
+                Err(error) => return Err(error),
+            }
+        } else {
+            describer.describe(&mut session, &mut head).await?;
+            drop(session);
+        }
         self.snapshots.keep(head.id, describer.snapshot.take());
         describer.fill(&mut record, (!trashed).then(|| signer.until(head.trash_at))).await?;
         Ok(record)

@@ -5,15 +5,18 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::PgPool;
 use sqlx::postgres::PgListener;
+use sqlx::{Executor, PgPool};
 use tokio::sync::broadcast;
+use tokio::time::timeout;
 
 use super::{Db, Row, Sql, now, sql};
 use crate::server::Result;
 
 /// SQLite cannot wake another process. One that has just spoken is likely to speak again soon.
 const POLL_INTERVALS: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(50));
+/// A connection that is silent for this long is asked whether it is alive.
+const QUIET: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
@@ -90,53 +93,66 @@ impl Bus {
         if postgres { insert.push(", pg_notify('keepfs', origin || ' ' || id)") } else { insert }
     }
 
-    /// Passes on the notices of other processes.
-    pub async fn relay(&self, db: &Db, postgres: Option<&PgPool>, mut last: i64) -> Infallible {
-        loop {
-            let Err(error) = match postgres {
-                Some(pool) => self.listen(db, pool).await,
-                None => self.poll(db, &mut last).await,
-            };
-            tracing::debug!("cannot hear other server processes for now: {error}");
-            tokio::time::sleep(RETRY_INTERVAL).await;
-        }
-    }
-
-    async fn poll(&self, db: &Db, last: &mut i64) -> Result<Infallible> {
+    /// Passes on the notices that other processes store in SQLite after the one numbered `last`.
+    pub async fn poll(self, db: Db, mut last: i64) {
         let (shortest, longest) = POLL_INTERVALS;
         let mut interval = longest;
         loop {
             tokio::time::sleep(interval).await;
-            interval = longest.min(interval * 5 / 4);
-            let newest: Option<i64> =
-                db.query().fetch_one(sql!("SELECT max(id) FROM notices")).await?.get(0)?;
-            if let Some(newest) = newest.filter(|newest| newest > last) {
-                if self.forward(db, sql!("id > ? AND id <= ?", *last, newest)).await? {
-                    interval = shortest;
+            interval = match self.forward_newer(&db, &mut last).await {
+                Ok(true) => shortest,
+                Ok(false) => longest.min(interval * 5 / 4),
+                Err(error) => {
+                    tracing::debug!("cannot hear other processes for now: {error}");
+                    RETRY_INTERVAL
                 }
-                *last = newest;
-            }
+            };
         }
     }
 
-    async fn listen(&self, db: &Db, pool: &PgPool) -> Result<Infallible> {
-        let origin = self.origin.to_string();
+    async fn forward_newer(&self, db: &Db, last: &mut i64) -> Result<bool> {
+        let newest = newest(db).await?;
+        let any =
+            newest > *last && self.forward(db, sql!("id > ? AND id <= ?", *last, newest)).await?;
+        *last = newest;
+        Ok(any)
+    }
+
+    /// Passes on the notices that other processes store in PostgreSQL.
+    pub async fn listen(self, db: Db, pool: PgPool, mut listener: PgListener) {
         loop {
-            let mut listener = PgListener::connect_with(pool).await?;
-            listener.listen("keepfs").await?;
+            let Err(error) = self.hear(&db, listener).await;
+            tracing::warn!("cannot hear other processes for now: {error}");
             let _ = self.sender.send(Message::Gap);
-            while let Some(first) = listener.try_recv().await? {
-                let rest = std::iter::from_fn(|| listener.next_buffered()).take(super::CHUNK);
-                let ids: Vec<i64> = std::iter::once(first)
-                    .chain(rest)
-                    .filter_map(|notification| {
-                        let (sender, id) = notification.payload().split_once(' ')?;
-                        id.parse().ok().filter(|_| sender != origin)
-                    })
-                    .collect();
-                if !ids.is_empty() {
-                    self.forward(db, sql!("id IN ").append(Sql::tuple(ids))).await?;
+            listener = loop {
+                match new_listener(&pool).await {
+                    Ok(listener) => break listener,
+                    Err(_) => tokio::time::sleep(RETRY_INTERVAL).await,
                 }
+            };
+            let _ = self.sender.send(Message::Gap);
+        }
+    }
+
+    async fn hear(&self, db: &Db, mut listener: PgListener) -> Result<Infallible> {
+        let origin = self.origin.to_string();
+        let lost = || sqlx::Error::Io(std::io::ErrorKind::ConnectionReset.into());
+        loop {
+            let Ok(first) = timeout(QUIET, listener.try_recv()).await else {
+                timeout(QUIET, listener.execute("SELECT 1")).await.map_err(|_| lost())??;
+                continue;
+            };
+            let first = first?.ok_or_else(lost)?;
+            let rest = std::iter::from_fn(|| listener.next_buffered()).take(super::CHUNK);
+            let ids: Vec<i64> = std::iter::once(first)
+                .chain(rest)
+                .filter_map(|notification| {
+                    let (sender, id) = notification.payload().split_once(' ')?;
+                    id.parse().ok().filter(|_| sender != origin)
+                })
+                .collect();
+            if !ids.is_empty() {
+                self.forward(db, sql!("id IN ").append(Sql::tuple(ids))).await?;
             }
         }
     }
@@ -150,4 +166,15 @@ impl Bus {
         }
         Ok(!rows.is_empty())
     }
+}
+
+pub(super) async fn newest(db: &Db) -> Result<i64> {
+    db.query().fetch_one(sql!("SELECT coalesce(max(id), 0) FROM notices")).await?.get(0)
+}
+
+pub(super) async fn new_listener(pool: &PgPool) -> Result<PgListener> {
+    let mut listener = PgListener::connect_with(pool).await?;
+    listener.eager_reconnect(false);
+    listener.listen("keepfs").await?;
+    Ok(listener)
 }

@@ -11,11 +11,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use sqlx::migrate::MigrateError;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, Executor, PgPool, SqlitePool};
-use tokio::sync::broadcast;
+use tokio::sync::{Semaphore, broadcast};
 
 use self::bus::Bus;
 pub use self::bus::{Message, Notice};
@@ -27,6 +28,13 @@ use self::writer::Writer;
 use super::{Error, Result};
 
 const MAX_CONNECTIONS: u32 = 12;
+/// A snapshot can last as long as a slow client reads, so they leave connections for the rest.
+const MAX_SNAPSHOTS: usize = 6;
+/// Those who wait for a lock in PostgreSQL hold a connection, so most wait in a lane before it.
+const LANES: usize = 64;
+const LANE_WIDTH: usize = 2;
+/// How long a request waits for a PostgreSQL that is away.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 const PREPARED_STATEMENTS: usize = 256;
 
 /// One second, in the unit of [`now`].
@@ -41,15 +49,20 @@ pub fn now() -> i64 {
 pub struct Db {
     backend: Backend,
     bus: Bus,
+    snapshots: Arc<Semaphore>,
 }
 
 #[derive(Clone)]
 enum Backend {
     Sqlite { readers: SqlitePool, writer: Arc<Writer> },
-    Postgres(PgPool),
+    Postgres { pool: PgPool, lanes: Arc<[Arc<Semaphore>; LANES]> },
 }
 
 impl Db {
+    fn new(backend: Backend) -> Self {
+        Self { backend, bus: Bus::new(), snapshots: Arc::new(Semaphore::new(MAX_SNAPSHOTS)) }
+    }
+
     /// Opens or makes the database at `path`. Any number of processes may do so at once.
     pub async fn sqlite(path: &Path) -> Result<Self> {
         let lock_path = path.with_extension("lock");
@@ -89,7 +102,7 @@ impl Db {
             .test_before_acquire(false)
             .connect_lazy_with(options.pragma("query_only", "ON"));
         let writer = Arc::new(Writer::new(connection, lock, &lock_path));
-        Ok(Self { backend: Backend::Sqlite { readers, writer }, bus: Bus::new() })
+        Ok(Self::new(Backend::Sqlite { readers, writer }))
     }
 
     pub async fn postgres(url: &str) -> Result<Self> {
@@ -111,28 +124,33 @@ impl Db {
         let migrator = sqlx::migrate!("migrations/postgres");
         migrator.run_direct(None, &mut connection, false).await.map_err(migration_error)?;
         connection.close().await?;
-        let pool = PgPoolOptions::new().max_connections(MAX_CONNECTIONS).connect_lazy_with(options);
-        Ok(Self { backend: Backend::Postgres(pool), bus: Bus::new() })
+        let pool = PgPoolOptions::new()
+            .max_connections(MAX_CONNECTIONS)
+            .acquire_timeout(CONNECT_TIMEOUT)
+            .connect_lazy_with(options);
+        let lanes = Arc::new(std::array::from_fn(|_| Arc::new(Semaphore::new(LANE_WIDTH))));
+        Ok(Self::new(Backend::Postgres { pool, lanes }))
     }
 
     /// For reading, with each statement on its own.
     pub fn query(&self) -> Session {
         let link = match &self.backend {
             Backend::Sqlite { readers, .. } => Link::Sqlite(readers.clone()),
-            Backend::Postgres(pool) => Link::Postgres(pool.clone()),
+            Backend::Postgres { pool, .. } => Link::Postgres(pool.clone()),
         };
         Session::new(link, &self.bus, None)
     }
 
     /// For reading, with all statements on one snapshot.
     pub async fn snapshot(&self) -> Result<Session> {
+        let permit = self.snapshots.clone().acquire_owned().await.ok();
         let link = match &self.backend {
             Backend::Sqlite { readers, .. } => Link::SqliteSnapshot(readers.begin().await?),
-            Backend::Postgres(pool) => Link::PostgresTransaction(
+            Backend::Postgres { pool, .. } => Link::PostgresTransaction(
                 pool.begin_with("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await?,
             ),
         };
-        Ok(Session::new(link, &self.bus, None))
+        Ok(Session::new(link, &self.bus, None).holding(permit))
     }
 
     /// A transaction for writing. [`Session::lock`] what it reads and then changes, and start no
@@ -143,12 +161,24 @@ impl Db {
                 let (turn, first) = writer.turn().await?;
                 (Link::SqliteWriter(turn), first)
             }
-            Backend::Postgres(pool) => {
+            Backend::Postgres { pool, .. } => {
                 let transaction = pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
                 (Link::PostgresTransaction(transaction), None)
             }
         };
         Ok(Session::new(link, &self.bus, first))
+    }
+
+    /// As [`Db::write`], with a lock on `name`, for which many may be waiting.
+    pub async fn write_locking(&self, name: &str) -> Result<Session> {
+        let mut permit = None;
+        if let Backend::Postgres { lanes, .. } = &self.backend {
+            let lane = &lanes[crc32fast::hash(name.as_bytes()) as usize % LANES];
+            permit = lane.clone().acquire_owned().await.ok();
+        }
+        let mut transaction = self.write().await?.holding(permit);
+        transaction.lock(name);
+        Ok(transaction)
     }
 
     /// Commits one statement, and returns how many rows it changed.
@@ -165,15 +195,13 @@ impl Db {
     }
 
     /// The endless task that brings in other processes' notices from now on.
-    pub(super) async fn relay(&self) -> Result<impl Future<Output = ()> + use<>> {
-        let select = sql!("SELECT coalesce(max(id), 0) FROM notices");
-        let (db, last) = (self.clone(), self.query().fetch_one(select).await?.get(0)?);
-        Ok(async move {
-            let postgres = match &db.backend {
-                Backend::Sqlite { .. } => None,
-                Backend::Postgres(pool) => Some(pool),
-            };
-            db.bus.relay(&db, postgres, last).await;
+    pub(super) async fn relay(&self) -> Result<BoxFuture<'static, ()>> {
+        let (db, bus) = (self.clone(), self.bus.clone());
+        Ok(match &self.backend {
+            Backend::Sqlite { .. } => Box::pin(bus.poll(db, bus::newest(self).await?)),
+            Backend::Postgres { pool, .. } => {
+                Box::pin(bus.listen(db, pool.clone(), bus::new_listener(pool).await?))
+            }
         })
     }
 
@@ -183,7 +211,7 @@ impl Db {
                 readers.close().await;
                 writer.checkpoint().await;
             }
-            Backend::Postgres(pool) => pool.close().await,
+            Backend::Postgres { pool, .. } => pool.close().await,
         }
     }
 }

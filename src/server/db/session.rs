@@ -6,6 +6,7 @@
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use sqlx::{Either, Executor, PgPool, Postgres, Sqlite, SqlitePool, Transaction};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::bus::{Bus, Notice};
 use super::writer::Turn;
@@ -34,6 +35,7 @@ pub struct Session {
     bus: Bus,
     deferred: Vec<Sql>,
     notices: Vec<Notice>,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 #[derive(Default)]
@@ -44,7 +46,17 @@ struct Answer {
 
 impl Session {
     pub(super) fn new(link: Link, bus: &Bus, first: Option<Sql>) -> Self {
-        Self { link, bus: bus.clone(), deferred: Vec::from_iter(first), notices: Vec::new() }
+        Self {
+            link,
+            bus: bus.clone(),
+            deferred: Vec::from_iter(first),
+            notices: Vec::new(),
+            permit: None,
+        }
+    }
+
+    pub(super) fn holding(self, permit: Option<OwnedSemaphorePermit>) -> Self {
+        Self { permit, ..self }
     }
 
     pub fn is_postgres(&self) -> bool {
