@@ -35,7 +35,7 @@ pub struct Session {
     bus: Bus,
     deferred: Vec<Sql>,
     notices: Vec<Notice>,
-    permit: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 #[derive(Default)]
@@ -51,12 +51,12 @@ impl Session {
             bus: bus.clone(),
             deferred: Vec::from_iter(first),
             notices: Vec::new(),
-            permit: None,
+            _permit: None,
         }
     }
 
     pub(super) fn holding(self, permit: Option<OwnedSemaphorePermit>) -> Self {
-        Self { permit, ..self }
+        Self { _permit: permit, ..self }
     }
 
     pub fn is_postgres(&self) -> bool {
