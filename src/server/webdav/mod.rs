@@ -108,7 +108,7 @@ fn plain_links(xml: Bytes) -> String {
     String::from_utf8_lossy(&xml).replace("<D:href>/c%3D", "<D:href>/c=")
 }
 
-struct Exchange {
+pub struct Exchange {
     server: Server,
     blocks: Blocks,
     batches: Batches,
