@@ -7,6 +7,7 @@ mod budget;
 mod disk;
 mod drafts;
 mod keep;
+mod mounts;
 mod reading;
 mod rig;
 mod settings;

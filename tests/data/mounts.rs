@@ -14,9 +14,12 @@ fn two_mounts_with_256_descriptors_fetch_each_block_once_between_them() {
     const FILES: usize = 300;
     let (site, cache) = (Site::new(Flavor::Ours), scratch());
     let content = |number: usize| random_bytes(number as u64, 20 * KIB);
-    let line = |number| format!(". {} 0:{}:{number}\n", site.client.put_block(&content(number)), 20 * KIB);
+    let line =
+        |number| format!(". {} 0:{}:{number}\n", site.client.put_block(&content(number)), 20 * KIB);
     let manifest: String = (0..FILES).map(line).collect();
-    site.client.replace_files(&site.uuid, serde_json::json!({"/": "manifest_text/"}), &manifest).ok();
+    site.client
+        .replace_files(&site.uuid, serde_json::json!({"/": "manifest_text/"}), &manifest)
+        .ok();
     let proxy = crate::support::Proxy::with_keep_servers(&site.endpoint, 3);
     let flags = ["--disk-cache-dir", cache.path().to_str().unwrap()];
     let mounts = [(); 2].map(|()| Mount::collection_with(&proxy, &site.uuid, &flags));

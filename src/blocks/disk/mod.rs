@@ -13,8 +13,6 @@ use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::Errno;
 use rustix::process::geteuid;
 
 pub(super) use self::entry::{Entry, Partial};
@@ -176,12 +174,7 @@ impl Disk {
         if let Some(entry) = self.find(key) {
             return Ok(Ok(Claim::Cached(entry)));
         }
-        let len = entry::file_len(key.id);
-        self.space.make_room(len)?;
-        // A full disk shows now, and not after the download.
-        match fallocate(partial.file(), FallocateFlags::KEEP_SIZE, 0, len) {
-            Ok(()) | Err(Errno::NOTSUP) => Ok(Ok(Claim::Ours(partial))),
-            Err(error) => Err(error.into()),
-        }
+        self.space.allocate(partial.file(), entry::file_len(key.id))?;
+        Ok(Ok(Claim::Ours(partial)))
     }
 }

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 
 use super::PARTIAL;
 
@@ -43,14 +45,18 @@ impl Space {
         self.capacity.store(0, Relaxed);
     }
 
-    pub fn make_room(&self, len: u64) -> io::Result<()> {
+    /// Takes the space now, so that surveys count it and a full disk shows before the download.
+    pub fn allocate(&self, file: &File, len: u64) -> io::Result<()> {
         let cost = len.max(LEAST_COST);
         let mut allowance = self.allowance.lock();
         if *allowance < cost || self.capacity() == 0 {
             *allowance = self.survey(cost)?;
         }
         *allowance -= cost;
-        Ok(())
+        match fallocate(file, FallocateFlags::KEEP_SIZE, 0, len) {
+            Ok(()) | Err(Errno::NOTSUP) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Evicts until there is room for at least `wanted` bytes, and returns for how many.
@@ -77,8 +83,7 @@ impl Space {
         for (_, cost, path) in files {
             if used <= target {
                 break;
-            } else if !is_being_written(&path) {
-                fs::remove_file(path).ok();
+            } else if !is_being_written(&path) && fs::remove_file(path).is_ok() {
                 used -= cost;
             }
         }
