@@ -20,6 +20,8 @@ const LONGEST_WINDOW: u64 = 8 * MAX_BLOCK_SIZE as u64;
 /// The window is looked over again after this much progress, and no further than so many pieces.
 const STRIDE: u64 = 2 << 20;
 const MOST_PIECES: usize = 1024;
+/// A read of more parts is copied into one: the kernel takes few, and each may pin a buffer.
+const MOST_CHUNKS: usize = 64;
 /// After so many jumps to blocks that were not cached, the rest of the file is fetched.
 const SCATTERED: u32 = 3;
 
@@ -85,7 +87,9 @@ impl Reader {
             return Ok(chunks);
         }
         let is_jump = self.note(content, range.clone());
-        for part in content.parts_within(range.clone()) {
+        let parts = content.parts_within(range.clone());
+        let mut joined = (parts.len() > MOST_CHUNKS).then(Vec::new);
+        for part in parts {
             match part {
                 Part::Bytes(bytes) => chunks.push(bytes),
                 Part::Zeros(len) => chunks.extend(zeros::bytes(len)),
@@ -96,7 +100,11 @@ impl Reader {
                     self.blocks.read_extent(&extent, &mut chunks).await?;
                 }
             }
+            if let Some(joined) = &mut joined {
+                chunks.drain(..).for_each(|chunk| joined.extend_from_slice(&chunk));
+            }
         }
+        chunks.extend(joined.map(Bytes::from));
         Ok(chunks)
     }
 
@@ -121,12 +129,11 @@ impl Reader {
 
     fn note_miss(&self, content: &Content, range: Range<u64>, is_jump: bool) {
         let mut pattern = self.pattern.lock();
+        // The read's own blocks are fetched side by side in any case.
+        let earned = if is_jump { 0 } else { pattern.in_order.min(pattern.due.max(STRIDE / 16)) };
+        self.read_ahead(content, range, earned);
         if !is_jump {
-            return self.read_ahead(
-                content,
-                range,
-                pattern.in_order.min(pattern.due.max(STRIDE / 16)),
-            );
+            return;
         }
         pattern.jumps_that_missed += 1;
         if pattern.jumps_that_missed == SCATTERED && content.len() <= self.share() {

@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 use futures::future::join_all;
-use keepfs::blocks::Options;
+use keepfs::blocks::{Content, Options};
 
 use crate::rig::{KIB, MIB, Rig, connect, in_memory, on_disk, read, read_all};
 use crate::support::{eventually, scratch, sized};
@@ -59,6 +59,16 @@ async fn a_stream_through_a_small_cache_fetches_each_block_once() {
         assert_eq!(blocks.stats().gets, 30);
         assert!(blocks.stats().cached_bytes <= 16 * MIB as u64);
     }
+}
+
+#[tokio::test]
+async fn a_read_over_thousands_of_extents_fits_one_reply_to_the_kernel() {
+    let rig = Rig::new();
+    let (blocks, (content, bytes)) = (rig.blocks(Options::default()).await, rig.file(1, 1, 5000));
+    let backwards: Content =
+        (0..5000).rev().flat_map(|at| content.slice(at..at + 1).parts()).collect();
+    let chunks = blocks.reader().read(&backwards, 0, MIB).await.unwrap();
+    assert!(chunks.len() < 1024 && chunks.concat().iter().eq(bytes.iter().rev()));
 }
 
 /// The proportions are those of 64 MiB blocks, 256 MiB of memory and 8 GiB of disk.
