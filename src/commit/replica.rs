@@ -127,7 +127,7 @@ impl Replica {
     }
 
     pub fn api_path(&self) -> String {
-        format!("collections/{}", self.id.replace('+', "%2B"))
+        format!("collections/{}", self.id)
     }
 
     pub async fn placement(&self) -> Result<Placement, Error> {
