@@ -69,26 +69,38 @@ impl Queue {
         Self { replica, sender, journal, next_number: Arc::default() }
     }
 
-    /// Queues a change. A deferred one is in the journal when this returns.
+    /// Queues a change. When this returns, a deferred one is in the journal; or stored, if the
+    /// journal's disk is full or failing.
     pub async fn submit(
         &self,
         lineage: Lineage,
         change: Change,
         urgency: Urgency,
     ) -> Result<Ticket, Error> {
-        /// Journaling more than this would hold up the thread for too long.
-        const WRITTEN_IN_PLACE: u64 = 1 << 20;
         let Some(journal) = self.journal_for(urgency) else {
             return self.push(lineage, change, urgency);
         };
         if journal.is_full() {
             self.barrier(Barrier::Clean).await?;
         }
+        match self.defer(lineage, change.clone()).await {
+            Err(error @ Error::Local(..)) => tracing::debug!("storing a change at once: {error}"),
+            deferred => return deferred,
+        }
+        self.push(lineage, change, Urgency::Awaited)?.outcome().await?;
+        let (reply, outcome) = oneshot::channel();
+        let _ = reply.send(Ok(()));
+        Ok(Ticket(outcome))
+    }
+
+    async fn defer(&self, lineage: Lineage, change: Change) -> Result<Ticket, Error> {
+        /// Journaling more than this would hold up the thread for too long.
+        const WRITTEN_IN_PLACE: u64 = 1 << 20;
         if change.content().is_none_or(|content| content.unstored_len() <= WRITTEN_IN_PLACE) {
-            return self.push(lineage, change, urgency);
+            return self.push(lineage, change, Urgency::Deferred);
         }
         let queue = self.clone();
-        tokio::task::spawn_blocking(move || queue.push(lineage, change, urgency))
+        tokio::task::spawn_blocking(move || queue.push(lineage, change, Urgency::Deferred))
             .await
             .map_err(|_| Error::Closed)?
     }

@@ -4,7 +4,7 @@ use crate::support::data::tree;
 use crate::support::files::{names, text};
 use crate::support::proxy::Request;
 use crate::support::*;
-use crate::{Node, keep};
+use crate::{Node, count_named, keep};
 
 #[test]
 fn a_download_stays_inside_its_destination() {
@@ -110,5 +110,5 @@ fn mistaken_arguments_are_explained() {
         assert!(error.contains(cause), "{words:?}: {error}");
     }
     assert_eq!(names(&node.dir), ["a", "b"]);
-    assert_eq!(site.client.get("collections")["items_available"], 1);
+    assert_eq!(count_named(&site, "name"), 0);
 }

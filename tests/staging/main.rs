@@ -47,6 +47,11 @@ fn keep(site: &Site, path: &str) -> String {
     format!("keep:{}/{path}", site.uuid)
 }
 
+fn count_named(site: &Site, name: &str) -> usize {
+    let all = site.client.get("collections");
+    all["items"].as_array().unwrap().iter().filter(|item| item["name"] == name).count()
+}
+
 /// `count` files of up to `size` bytes in ten directories.
 fn many_files(count: usize, size: usize) -> Tree {
     let file = |n: usize| (format!("d{}/f{n}", n % 10), random_bytes(n as u64, size - n % size));

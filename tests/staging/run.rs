@@ -9,7 +9,7 @@ use crate::support::files::text;
 use crate::support::process::Signal;
 use crate::support::proxy::Request;
 use crate::support::*;
-use crate::{Node, is_mounted, keep, on_both_servers};
+use crate::{Node, count_named, is_mounted, keep, on_both_servers};
 
 on_both_servers!(
     thirty_two_jobs_fill_one_collection,
@@ -148,11 +148,13 @@ fn a_writer_that_outlives_the_command_is_waited_for() {
 #[test]
 fn a_failed_close_fails_the_job_even_if_the_command_ignores_it() {
     let (site, disk) = (Site::new(Flavor::Ours), Tmpfs::new(1));
-    let node = Node::at(&site.endpoint);
+    let proxy = Proxy::start(&site.endpoint);
+    proxy.always(Request::is_block_write, Fault::Status(507));
+    let node = Node::at(&proxy);
     let mut command = job(&node, &site, &[], "head -c 2000000 /dev/urandom > out/f || true");
     let outcome = command.env("XDG_STATE_HOME", disk.path()).outcome();
-    let is_stored = site.tree().get("f").is_some_and(|content| content.len() == 2_000_000);
-    assert_eq!(outcome.status.code(), Some(if is_stored { 0 } else { 74 }), "{outcome:?}");
+
+    assert_eq!(outcome.status.code(), Some(74), "{outcome:?}");
 }
 
 #[test]
@@ -179,7 +181,7 @@ fn a_job_that_cannot_work_does_not_start() {
     let unknown = node.keepfs(&["run", "--in", &bind("in"), "--", "no-such-program"]).outcome();
     assert_eq!(unknown.status.code(), Some(127));
     assert!(!node.join("ran").exists() && !is_mounted(node.dir.path()));
-    assert_eq!(site.client.get("collections")["items_available"], 1);
+    assert_eq!(count_named(&site, "name"), 0);
 }
 
 #[test]

@@ -4,8 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::thread;
+use std::process::Command;
 use std::time::Duration;
 
 use rand::RngExt;
@@ -14,7 +13,7 @@ use crate::support::data::{rng, tree};
 use crate::support::files::{self, Errno, errno, text, versions};
 use crate::support::proxy::Request;
 use crate::support::*;
-use crate::{many_files, on_both_servers, write_tree};
+use crate::{keep, many_files, on_both_servers, write_tree};
 
 on_both_servers!(
     barriers_wait_for_the_server,
@@ -41,6 +40,13 @@ fn cut_off_mount(site: &Site) -> (Proxy, Mount) {
     mount.sync();
     proxy.always(|_| true, Fault::DropRequest);
     (proxy, mount)
+}
+
+/// As the user of `mount`.
+fn send_journals(site: &Site, mount: &Mount) -> Command {
+    let mut send = site.endpoint.keepfs();
+    send.env("HOME", mount.home()).args(["sync", &keep(site, "")]);
+    send
 }
 
 fn crash_and_replay(proxy: &Proxy, mount: &mut Mount) {
@@ -162,8 +168,9 @@ fn a_replay_follows_the_conflict_rules(flavor: Flavor) {
 fn an_append_whose_reply_was_lost_is_replayed_once(flavor: Flavor) {
     let site = Site::holding(flavor, &tree([("log", "1\n")]));
     let (proxy, mut mount) = site.proxied_mount(WRITE_BACK);
-    let publishes =
-        |request: &Request| request.is_update() && request.body.contains("manifest_text/log");
+    let publishes = |request: &Request| {
+        request.is_update() && request.body.contains(r#""/log":"manifest_text/"#)
+    };
     proxy.always(publishes, Fault::DelayReply(Duration::from_secs(60)));
     files::append(mount.join("log"), "2\n").unwrap();
     eventually("the append is stored", || site.stored()["log"] != b"1\n");
@@ -243,8 +250,7 @@ fn a_journal_of_a_newer_format_is_refused_and_left_alone() {
     let ours = fs::read(&journal).unwrap();
     let newer =
         [b"keepfs journal 99\n", ours.strip_prefix(b"keepfs journal 1\n").unwrap()].concat();
-    let mut send = site.endpoint.keepfs();
-    send.env("HOME", mount.home()).args(["sync", &format!("keep:{}", site.uuid)]);
+    let mut send = send_journals(&site, &mount);
 
     fs::write(&journal, &newer).unwrap();
     assert!(send.fails().contains("format version 99"));
@@ -258,19 +264,9 @@ fn a_journal_of_a_newer_format_is_refused_and_left_alone() {
 fn a_mount_leaves_the_journal_of_a_live_one_alone() {
     let site = Site::new(Flavor::Ours);
     let (proxy, mount) = cut_off_mount(&site);
-    let appended = AtomicUsize::new(0);
-    thread::scope(|scope| {
-        let other = scope.spawn(|| {
-            eventually("there is a journal", || appended.load(SeqCst) > 0);
-            let mut send = site.endpoint.keepfs();
-            send.env("HOME", mount.home()).args(["sync", &format!("keep:{}", site.uuid)]).outcome();
-        });
-        while !other.is_finished() {
-            files::append(mount.join("log"), "x").unwrap();
-            appended.fetch_add(1, SeqCst);
-        }
-    });
+    files::append(mount.join("log"), "x").unwrap();
+    send_journals(&site, &mount).succeeds();
     assert!(site.tree().is_empty());
     proxy.heal();
-    assert_same_tree(&site.settled([&mount]), &tree([("log", &"x".repeat(appended.into_inner()))]));
+    assert_same_tree(&site.settled([&mount]), &tree([("log", "x")]));
 }
