@@ -19,6 +19,7 @@ use crate::manifest::Dir;
 const CONTENDED_FOR: Duration = Duration::from_secs(1);
 
 /// An attempt whose fate is known.
+#[derive(Default)]
 pub(super) struct Outcome {
     pub attempt: Attempt,
     /// The groups that did not take effect.
@@ -109,12 +110,7 @@ impl Backend {
         let Plan { edits, verdicts, .. } =
             plan(&replica.context, &self.memory, look, batch, None).await?;
         replica.install_local(edits.after);
-        Ok(Outcome {
-            attempt: Attempt { key: String::new(), verdicts },
-            refused: Vec::new(),
-            edits: None,
-            is_guess: false,
-        })
+        Ok(Outcome { attempt: Attempt { key: String::new(), verdicts }, ..Outcome::default() })
     }
 
     async fn commit_conditionally(&mut self, batch: &[Queued]) -> Result<Outcome, Error> {
@@ -167,6 +163,10 @@ impl Backend {
         if claims.is_look_old() {
             replica.refresh().await?;
         }
+        if !claims.undone().is_empty() {
+            claims.abandon();
+            return Ok(Outcome::default());
+        }
         let plan = plan(context, &self.memory, replica.loaded().await?, batch, None).await?;
         let attempt = self.announce(id, &plan);
         let claims = self.claims.as_mut().ok_or(Error::Closed)?;
@@ -216,15 +216,21 @@ impl Backend {
         Ok(Outcome { attempt, refused, edits, is_guess })
     }
 
+    /// Stored changes that have to be made again, before any others.
+    pub fn take_undone(&mut self) -> Vec<Queued> {
+        let claims = self.claims.as_mut().filter(|_| self.doubt.is_none());
+        claims.map(|claims| std::mem::take(claims.undone())).unwrap_or_default()
+    }
+
     /// When [`Self::tidy`] will have something to do. A receipt stays while we need to see it.
     pub fn tidy_at(&self) -> Option<Instant> {
         self.claims.as_ref().filter(|_| self.doubt.is_none())?.tidy_at()
     }
 
     /// Removes our claims and receipts, and those of dead mounts.
-    pub async fn tidy(&mut self) -> Result<(), Error> {
+    pub async fn tidy(&mut self, fully: bool) -> Result<(), Error> {
         match &mut self.claims {
-            Some(claims) if self.doubt.is_none() => claims.tidy().await,
+            Some(claims) if self.doubt.is_none() => claims.tidy(fully).await,
             _ => Ok(()),
         }
     }

@@ -94,6 +94,7 @@ impl Worker {
             while let Ok(message) = inbox.try_recv() {
                 self.accept(message);
             }
+            self.requeue_undone();
             self.pass_barriers().await;
             if self.is_due() {
                 self.commit_some().await;
@@ -151,6 +152,25 @@ impl Worker {
         }
     }
 
+    /// Returns whether there were any.
+    fn requeue_undone(&mut self) -> bool {
+        let undone = self.backend.take_undone();
+        if undone.is_empty() {
+            return false;
+        }
+        tracing::warn!(
+            "another client's update undid {} changes to {}; making them again",
+            undone.len(),
+            self.replica.id
+        );
+        self.replica.count_pending(undone.len() as i64);
+        for queued in undone.into_iter().rev() {
+            self.pending.push_front(Pending { queued, urgency: Urgency::Deferred, reply: None });
+        }
+        self.due_at = Some(Instant::now());
+        true
+    }
+
     fn is_due(&self) -> bool {
         self.due_at.is_some_and(|at| at.max(self.resting_until.unwrap_or(at)) <= Instant::now())
     }
@@ -164,6 +184,12 @@ impl Worker {
         }
         let settles = passed.iter().any(|(_, barrier, _)| *barrier == Barrier::Settled);
         let tidied = self.tidy().await;
+        if self.requeue_undone() {
+            let last = self.pending.back().map(|last| last.queued.number);
+            return self
+                .barriers
+                .extend(passed.into_iter().map(|(_, barrier, reply)| (last, barrier, reply)));
+        }
         if settles && tidied.is_ok() && !self.backend.has_doubt() {
             self.repacker.finish(&self.backend).await;
         }
@@ -179,7 +205,7 @@ impl Worker {
         loop {
             let step = match self.backend.has_doubt() && self.backend.is_stock() {
                 true => self.attempt(0).await.map(|_| false),
-                false => self.backend.tidy().await.map(|()| true),
+                false => self.backend.tidy(true).await.map(|()| true),
             };
             match step {
                 Ok(true) => return Ok(()),
@@ -198,7 +224,7 @@ impl Worker {
         if is_idle
             && !self.is_due()
             && self.backend.tidy_at().is_some_and(|at| at <= Instant::now())
-            && let Err(error) = self.backend.tidy().await
+            && let Err(error) = self.backend.tidy(false).await
         {
             tracing::warn!("cannot clean up in {} yet: {error}", self.replica.id);
             // Whoever may not write here is not the one to clean up.
@@ -268,6 +294,7 @@ impl Worker {
             self.pending.iter().take(limit).map(|pending| pending.queued.clone()).collect();
         let outcome = self.backend.attempt(&batch).await?;
         self.conclude(outcome).await;
+        self.requeue_undone();
         Ok(())
     }
 

@@ -185,7 +185,7 @@ impl Fs {
 
     pub(super) fn truncate(&self, ino: Ino, size: u64) -> Result<(), Error> {
         let mut edit = self.edit(ino, None, Unsaved::Rewritten)?;
-        if size == 0 && edit.draft.len() == 0 {
+        if size == 0 && edit.draft.is_empty() {
             edit.unsaved = Unsaved::Attributes;
         }
         Ok(edit.draft.set_len(size)?)

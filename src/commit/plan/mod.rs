@@ -38,7 +38,7 @@ pub(super) struct Verdict {
 }
 
 /// An update that is about to be sent, or whose fate is not known yet.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Attempt {
     /// The idempotency key, or the id of the claim and its receipt.
     pub key: String,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::exchange;
 use super::traces::{self, Traces, claim_name, marker_name, mount_of, receipt_name};
+use super::watch::Watch;
 use crate::blocks::Content;
 use crate::commit::Error;
 use crate::commit::change::{Base, Change, Queued};
@@ -62,6 +63,7 @@ pub(in crate::commit) struct Claims {
     published_at: Option<Instant>,
     is_consecutive: bool,
     company_at: Option<Instant>,
+    watch: Watch,
 }
 
 /// One request in the making.
@@ -97,6 +99,7 @@ impl Claims {
             published_at: None,
             is_consecutive: false,
             company_at: None,
+            watch: Watch::default(),
         }
     }
 
@@ -111,6 +114,22 @@ impl Claims {
 
     fn traces(&self) -> Traces {
         self.replica.known.lock().stock.traces.clone()
+    }
+
+    /// Whether this receipt shows another mount at work. A dead one's receipt stays for an hour.
+    fn is_recent_other(&self, id: &str) -> bool {
+        !self.is_own(id) && traces::age_of(id).is_none_or(|age| age < self.lease() + ALONE_AFTER)
+    }
+
+    fn is_alone(&self) -> bool {
+        self.company_at.is_none_or(|at| at.elapsed() > ALONE_AFTER)
+    }
+
+    /// The changes that were acknowledged, and that the collection has lost again.
+    pub fn undone(&mut self) -> &mut Vec<Queued> {
+        let known = self.replica.known.lock();
+        self.watch.review(&known.stock.traces, known.current_at);
+        &mut self.watch.undone
     }
 
     fn lease(&self) -> Duration {
@@ -233,7 +252,7 @@ impl Claims {
         if self.held.take().is_some() {
             edit.set(&path::join(&receipt, "claim"), format!("current/{}", claim_name(id)));
             edit.set(&claim_name(id), String::new());
-            if self.is_consecutive && self.company_at.is_none_or(|at| at.elapsed() > ALONE_AFTER) {
+            if self.is_consecutive && self.is_alone() {
                 edit.touch(&claim_name(next.insert(self.new_id())));
             }
         } else if !batch.iter().all(is_repeatable) {
@@ -245,6 +264,10 @@ impl Claims {
         let traces = self.send(edit, |_| Some(edits.after.clone())).await?;
         self.held = next.map(|id| self.claim_in(&traces, id, &[String::new()]));
         self.published_at = Some(Instant::now());
+        if !self.is_alone() && traces.receipts.contains_key(id) {
+            let update_time = self.replica.known.lock().stock.update_time;
+            self.watch.add(id, &batch[..plan.verdicts.len()], update_time);
+        }
         Ok(())
     }
 
@@ -279,7 +302,9 @@ impl Claims {
             self.replica.context.note_conflict(&self.replica.id, path, kept_as);
         }
         self.looks.retain(|id, _| traces.receipts.contains_key(id));
-        if traces.claims.keys().any(|id| !self.is_own(id)) {
+        let has_company = traces.claims.keys().any(|id| !self.is_own(id))
+            || traces.receipts.keys().any(|id| self.is_recent_other(id));
+        if has_company {
             self.company_at = Some(Instant::now());
             self.replica.known.lock().other_writer_at = self.company_at;
         }
@@ -301,7 +326,7 @@ impl Claims {
             let before_watching =
                 traces::age_of(id).unwrap_or_default().saturating_sub(receipt.since.elapsed());
             let wait = RECEIPT_LEASE.saturating_sub(before_watching).max(lease);
-            (receipt_name(id), due(id, receipt.since, wait))
+            (receipt_name(id), self.watch.until(id).unwrap_or(due(id, receipt.since, wait)))
         });
         claims.chain(markers).chain(receipts).collect()
     }
@@ -312,6 +337,7 @@ impl Claims {
         if self.may_have_strays {
             self.replica.refresh().await?;
         }
+        self.undone();
         let (traces, now) = (self.traces(), Instant::now());
         let targets = edit.update.replace_files.clone();
         let is_spoken_for = |path: &str| {
@@ -322,6 +348,9 @@ impl Claims {
         for (path, _) in &due {
             let receipt = traces.receipts.iter().find(|(id, _)| receipt_name(id) == *path);
             if let Some((id, receipt)) = receipt {
+                if self.watch.until(id).is_some() {
+                    continue;
+                }
                 let rescues = self.rescues(id, &receipt.value).await?;
                 // A rescue beside the request's own changes could collide with them.
                 if !rescues.is_empty()
@@ -386,9 +415,15 @@ impl Claims {
         Some(self.published_at.filter(|_| !in_the_way).map_or(first, |at| first.max(at + LINGER)))
     }
 
-    /// Gives up the claim and removes all that is due.
-    pub async fn tidy(&mut self) -> Result<(), Error> {
+    /// Gives up the claim and removes all that is due. With `fully`, it waits for our receipts to be.
+    pub async fn tidy(&mut self, fully: bool) -> Result<(), Error> {
         self.held = None;
+        if let Some(last) = self.watch.ends().max().filter(|_| fully) {
+            tokio::time::sleep_until(last.into()).await;
+        }
+        if self.watch.ends().any(|end| end <= Instant::now()) {
+            self.replica.refresh().await?;
+        }
         let traces = self.traces();
         // Without events, what we think is another's leftover may long be gone.
         if traces.claims.keys().chain(traces.receipts.keys()).any(|id| !self.is_own(id))

@@ -4,6 +4,7 @@
 mod claims;
 mod exchange;
 mod traces;
+mod watch;
 
 pub(super) use claims::{Claims, may_have_lost_receipt};
 pub(super) use exchange::{Known, fetch, replace_segments};
