@@ -22,8 +22,9 @@ use super::context::make_private_dir;
 use super::plan::Attempt;
 use super::replica::Replica;
 
-/// Past this size, a new change waits until the earlier ones are stored.
-const LIMIT: u64 = 256 << 20;
+/// Past either, a new change waits until the earlier ones are stored. Each also takes memory.
+const MOST_BYTES: u64 = 256 << 20;
+const MOST_CHANGES: usize = 100_000;
 const EXTENSION: &str = "journal";
 
 pub(super) struct Journal {
@@ -55,7 +56,10 @@ impl Journal {
     }
 
     pub fn is_full(&self) -> bool {
-        self.open.lock().as_ref().is_some_and(|open| open.len >= LIMIT)
+        self.open
+            .lock()
+            .as_ref()
+            .is_some_and(|open| open.len >= MOST_BYTES || open.unfinished.len() >= MOST_CHANGES)
     }
 
     pub fn record_change(&self, queued: &Queued) -> Result<(), Error> {
