@@ -1,5 +1,6 @@
 //! A store's format, its pairing with its blocks, and moving it.
 
+use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -9,8 +10,10 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
 use crate::commits::inline_write;
 use crate::rig::{Place, Rig, ask, project, share, update};
 use crate::support::data::tree;
-use crate::support::wait::RUNTIME;
-use crate::support::{Client, Flavor, Postgres, Run, S3, Server, Store, in_parallel, read_tree};
+use crate::support::wait::{RUNTIME, beside};
+use crate::support::{
+    Client, Flavor, Postgres, Run, S3, Server, Store, eventually, in_parallel, read_tree, sh,
+};
 
 const NEWER: &str =
     "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time)
@@ -117,4 +120,61 @@ fn a_store_moves_to_postgres_and_s3_whole() {
     client.put_file(&uuid, "later", "x");
     moved.command(&["admin", "check"]).succeeds();
     assert!(!moved.store.path().exists());
+}
+
+/// Each file in `formats/` is a dump of a store as that format version wrote it, and never changes.
+#[test]
+fn a_store_of_each_format_opens_whole() {
+    let dumps = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/server/formats")).unwrap();
+    let dumps: Vec<_> = dumps.map(|entry| entry.unwrap().path()).collect();
+    let formats = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/migrations/sqlite")).unwrap();
+    let latest = format!("{}.sql", formats.count());
+    assert!(dumps.iter().any(|dump| dump.ends_with(&latest)), "add formats/{latest}");
+    for dump in dumps {
+        let (store, dump) = (Store::default(), fs::read_to_string(dump).unwrap());
+        for line in dump.lines().filter_map(|line| line.strip_prefix("-- file ")) {
+            let (path, content) = line.split_once(' ').unwrap();
+            fs::create_dir_all(store.path().join(path).parent().unwrap()).unwrap();
+            fs::write(store.path().join(path), content).unwrap();
+        }
+        on_sqlite(&store.path(), &dump);
+        let server = Server::on(&store, Flavor::Ours);
+        let client = server.client();
+        let list = ask(&client, "collections", json!({"where": {"name": "results"}})).ok().json();
+        let uuid = list["items"][0]["uuid"].as_str().unwrap();
+        assert_eq!(list["items"][0]["properties"], json!({"run": 7}));
+        let long = "n".repeat(1100);
+        let files = [("a b/", ""), ("a b/é", "inline"), ("empty/", ""), (&long, "foo")];
+        assert_eq!(client.tree(uuid), tree(files));
+        assert_eq!(client.tree("1f4b0bc7583c2a7f9102c395f4ffc5e3+45"), tree([("foo", "foo")]));
+        let changes =
+            ask(&client, &format!("collections/{uuid}/changes"), json!({"since": 1})).text();
+        for expected in ["x /foo\n", r#"f /a\040b/é 5 755 {"user.k"\072[1]} "#] {
+            assert!(changes.contains(expected), "{changes}");
+        }
+        assert_eq!(client.get("groups")["items"][0]["name"], "lab");
+        assert_eq!(client.get("links")["items"][0]["name"], "tagged");
+        client.put_file(uuid, "new", "x");
+        store.command(&["admin", "check"]).succeeds();
+    }
+}
+
+#[test]
+fn a_backup_taken_beside_a_writer_restores() {
+    let (rig, backup) = (Rig::embedded(&[]), Store::default());
+    let (uuid, mut count) = (rig.client.collection_of(&tree([("first", "kept")])), 0);
+    let write = || {
+        count += 1;
+        rig.client.put_file(&uuid, &count.to_string(), count.to_string());
+    };
+    beside(write, || {
+        eventually("the writer is under way", || rig.client.tree(&uuid).len() > 5);
+        let (from, to) = (rig.place.store.path(), backup.path());
+        fs::create_dir_all(to.join("blocks")).unwrap();
+        on_sqlite(&from, &format!("VACUUM INTO '{}/catalog.sqlite'", to.display()));
+        sh(from, &format!("cp -r blocks/?? blocks/keepfs-store '{}/blocks'", to.display()));
+    });
+    backup.command(&["admin", "check"]).succeeds();
+    let restored = Server::on(&backup, Flavor::Ours).client().tree(&uuid);
+    assert!(restored.len() > 5 && restored["first"] == b"kept");
 }
