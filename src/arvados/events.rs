@@ -98,6 +98,8 @@ impl Listener {
         loop {
             let started = Instant::now();
             let Err(error) = self.listen().await;
+            // The first request reports a wrong token.
+            is_news &= !matches!(error, Error::BadToken { .. });
             if self.shared.flowing.swap(false, Ordering::AcqRel) || is_news {
                 tracing::info!("no events, so polling for changes until they are back: {error}");
                 is_news = false;

@@ -19,7 +19,8 @@ pub fn start(debug: bool, file: Option<&Path>) -> anyhow::Result<()> {
     let filter = match EnvFilter::try_from_env("KEEPFS_LOG") {
         _ if debug => "warn,keepfs=debug".into(),
         Ok(filter) => filter,
-        Err(_) => "warn,keepfs=info".into(),
+        // An untrusted certificate gets a message of our own.
+        Err(_) => "warn,keepfs=info,rustls_platform_verifier=off".into(),
     };
     let writer = match file {
         Some(path) => BoxMakeWriter::new(open(path)?),

@@ -20,9 +20,7 @@ impl Inodes {
         self.permit(caller, dir, Permission::Write)?;
         match self[dir].link {
             Link::Unlinked => Err(Error::NotFound),
-            _ if !path::is_within_limits(&path::join(&self.path(dir), name)) => {
-                Err(Error::NameTooLong)
-            }
+            _ if !path::leaves_room(&path::join(&self.path(dir), name)) => Err(Error::NameTooLong),
             _ => Ok(()),
         }
     }

@@ -193,6 +193,10 @@ impl Fs {
         }
         let (from, to) =
             self.with(|inodes| (inodes.path(planned.source), planned.new_path(inodes)));
+        check_room(&planned.from, &from, &to)?;
+        if planned.mode == RenameMode::Exchange {
+            check_room(&planned.to, &to, &from)?;
+        }
         let changes = match (planned.mode, planned.stays_within()) {
             (RenameMode::Exchange, true) => self.with(|inodes| exchange(planned, inodes)),
             (RenameMode::Exchange, false) => return Err(Error::CrossDevice),
@@ -223,6 +227,16 @@ impl Fs {
         drop(hold);
         Ok(())
     }
+}
+
+/// A move may make the paths beneath a directory longer.
+fn check_room(volume: &Volume, from: &str, to: &str) -> Result<(), Error> {
+    let grows = to.len() > from.len() || to.matches('/').count() > from.matches('/').count();
+    let mut fits = true;
+    if let Some(moved) = volume.tree().filter(|_| grows).and_then(|tree| tree.get(from)) {
+        moved.walk(to, &mut |path, _| fits &= path::leaves_room(path));
+    }
+    if fits { Ok(()) } else { Err(Error::NameTooLong) }
 }
 
 fn check_kinds(

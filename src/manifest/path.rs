@@ -6,6 +6,9 @@ pub const MAX_DEPTH: usize = 512;
 /// The most bytes in a path, four times what a POSIX call can pass at once.
 pub const MAX_LENGTH: usize = 16 << 10;
 
+pub const MAX_MADE_DEPTH: usize = 500;
+const MAX_MADE_LENGTH: usize = 5000;
+
 pub fn components(path: &str) -> impl DoubleEndedIterator<Item = &str> {
     path.split('/').filter(|component| !component.is_empty())
 }
@@ -46,6 +49,12 @@ pub fn is_clean(path: &str) -> bool {
 
 pub fn is_within_limits(path: &str) -> bool {
     path.len() <= MAX_LENGTH && components(path).count() <= MAX_DEPTH
+}
+
+/// Whether a mount may make this path. Claims and receipts hold it in a longer form, and Arvados would
+/// store one that is past the limits, after which no mount could read the collection.
+pub fn leaves_room(path: &str) -> bool {
+    path.len() <= MAX_MADE_LENGTH && components(path).count() <= MAX_MADE_DEPTH
 }
 
 /// The form that the API takes.

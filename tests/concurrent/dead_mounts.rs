@@ -3,10 +3,14 @@
 use std::fs;
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
+
+use serde_json::json;
 
 use crate::support::data::tree;
 use crate::support::files::*;
 use crate::support::process::Signal;
+use crate::support::proxy::Request;
 use crate::support::site::{DEAF, is_bookkeeping};
 use crate::support::{Fault, Flavor, Proxy, Site};
 use crate::support::{assert_same_tree, read_tree, sh};
@@ -96,4 +100,21 @@ fn a_quiet_mount_leaves_no_trace_unasked() {
     let mount = site.mount();
     sh(&mount, "mkdir -p d/e; echo 1 > d/f; echo 2 > d/f; mv d/f g; rmdir d/e");
     assert_same_tree(&site.cleared(), &tree([("d/", ""), ("g", "2\n")]));
+}
+
+/// Arvados stores an update whose sender hung up even over later ones. Here a client does that.
+#[test]
+fn a_commit_that_a_hang_up_undid_is_made_again() {
+    let claim = ".keepfs-ffffffff0123456789000001.claim";
+    let site = Site::holding(Flavor::Stock, &tree([("log", "a")]));
+    site.put(&format!("{claim}/unrelated"), "");
+    let earlier = json!({"collection": {"manifest_text": site.client.manifest(&site.uuid)}});
+    let (proxy, mount) = site.proxied_mount(&[]);
+    // A mount watches a commit for a few times as long as its request took.
+    proxy.always(Request::is_update, Fault::DelayReply(Duration::from_millis(500)));
+    append(mount.join("log"), "b").unwrap();
+    site.client.call("PUT", &format!("collections/{}", site.uuid), &earlier).ok();
+    site.client.remove(&site.uuid, claim);
+    assert_same_tree(&site.settled([&mount]), &tree([("log", "ab")]));
+    assert!(mount.process.log().contains("undid"));
 }

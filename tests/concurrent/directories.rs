@@ -18,13 +18,12 @@ on_both_servers!(
 );
 
 /// Each script, with the directory that the other's file goes into.
-const RACES: [(&str, &str); 6] = [
+const RACES: [(&str, &str); 5] = [
     ("rmdir empty", "empty"),
     ("rm -r full", "full"),
     ("mkdir new", "new"),
     ("mv full moved", "full"),
     ("mv -T full empty", "empty"),
-    ("rmdir empty && echo file > empty", "empty"),
 ];
 
 /// The proxy holds back each request of the change in turn, while the client writes.

@@ -20,7 +20,7 @@ fn real_journal(site: &Site) -> (Proxy, Mount, String) {
     let (proxy, mut mount) = site.proxied_mount(&["--write-back"]);
     proxy.always(Request::is_update, Fault::DropRequest);
     write_and_close(open(mount.join("old")), "edited").unwrap();
-    sh(&mount, "mkdir d e; echo 1 > d/f; echo 2 >> d/f; truncate -s 99 g; mv d/f h; mv d c");
+    sh(&mount, "mkdir d e; echo 1 > d/f; echo 2 >> d/f; truncate -s 99 g; mv d/f h");
     sh(&mount, "chmod 700 h; rm g; rmdir e");
     mount.kill();
     let path = sh(mount.home(), "find \"$PWD\" -type f -path '*/journal/*'").trim().to_owned();

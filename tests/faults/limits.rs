@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use keepfs::manifest::path::MAX_DEPTH;
+use keepfs::manifest::path::{MAX_DEPTH, MAX_MADE_DEPTH};
 use keepfs::manifest::{BlockId, Meta};
 use rustix::fs::{XattrFlags, setxattr};
 use serde_json::json;
@@ -21,9 +21,11 @@ on_both_servers!(
 );
 
 fn no_path_grows_past_the_deepest(flavor: Flavor) {
-    let deep = "d/".repeat(MAX_DEPTH - 1);
-    let site = Site::holding(flavor, &tree([(&deep, ""), ("two/levels/", "")]));
+    let deep = "d/".repeat(MAX_MADE_DEPTH - 1);
+    let deepest = "e/".repeat(MAX_DEPTH - 1) + "another client's";
+    let site = Site::holding(flavor, &tree([(&deep, ""), ("two/levels/", ""), (&deepest, "")]));
     let mount = site.mount();
+    fs::remove_file(mount.join(deepest)).unwrap();
     let bottom = mount.join(&deep);
     fs::create_dir(bottom.join("last")).unwrap();
     for refused in [

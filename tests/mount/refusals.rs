@@ -38,7 +38,7 @@ fn a_wrong_token(flavor: Flavor) {
 fn an_unknown_collection(flavor: Flavor) {
     let site = Site::new(flavor);
     for id in [&(site.uuid[..5].to_owned() + &UNKNOWN[5..]), "0123456789abcdef0123456789abcdef+1"] {
-        assert_refused(site.endpoint.keepfs(), id, &[id, "not found"]);
+        assert_refused(site.endpoint.keepfs(), id, &[id, "does not exist"]);
     }
 }
 

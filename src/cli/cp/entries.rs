@@ -153,7 +153,7 @@ impl Listing<'_> {
             !is_reserved_name(name) && !is_partial_name(name) && path != RECORD_FILE,
             "{path:?}: keepfs uses this name itself"
         );
-        ensure!(path::is_within_limits(path), "{path:?}: the path is too long for a collection");
+        ensure!(path::leaves_room(path), "{path:?}: the path is too long for a collection");
         let earlier = self.is_dir_at.insert(path.clone(), entry.is_dir());
         ensure!(earlier.is_none_or(|is_dir| is_dir && entry.is_dir()), "two sources have {path:?}");
         self.entries.push(entry);

@@ -174,6 +174,14 @@ impl Claims {
             touched.extend(change.paths().map(str::to_owned));
             touched.extend(self.memory.diversion(*lineage).map(|diversion| diversion.to));
         }
+        // Another client may have made a path that is too long for a claim. Its parent's covers it.
+        let claimable = |mut path: &str| {
+            while !path::leaves_room(path) {
+                path = path::split(path).0;
+            }
+            path.to_owned()
+        };
+        let touched: BTreeSet<String> = touched.iter().map(|path| claimable(path)).collect();
         let outermost =
             touched.iter().filter(|path| !path::ancestors(path).any(|dir| touched.contains(dir)));
         let paths: Vec<String> = outermost.cloned().collect();
