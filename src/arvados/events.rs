@@ -45,7 +45,7 @@ pub enum Event {
 #[derive(Clone)]
 pub struct Events {
     shared: Arc<Shared>,
-    _listener: Option<Arc<AbortOnDropHandle<()>>>,
+    listener: Option<Arc<AbortOnDropHandle<()>>>,
 }
 
 struct Shared {
@@ -62,7 +62,13 @@ impl Events {
             let listener = Listener { api: api.clone(), url, shared: shared.clone(), last_id: 0 };
             Arc::new(AbortOnDropHandle::new(tokio::spawn(listener.run())))
         });
-        Self { shared, _listener: listener }
+        Self { shared, listener }
+    }
+
+    /// Stops listening, for all clones.
+    pub fn stop(&self) {
+        self.listener.iter().for_each(|listener| listener.abort());
+        self.shared.flowing.store(false, Ordering::Release);
     }
 
     pub fn subscribe(&self) -> broadcast::Receiver<Event> {

@@ -152,6 +152,7 @@ impl Connection {
     /// Waits for every commit, gives up the tokens, and stops the embedded server.
     pub async fn close(self) -> anyhow::Result<()> {
         let settled = self.collections.finish().await;
+        self.collections.events().inspect(|events| events.stop());
         if let Some(embedded) = self.embedded {
             embedded.stop().await;
         }

@@ -4,14 +4,17 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use anyhow::{Context, bail, ensure};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::mounts::{self, Mounted};
 use super::{status, sync, values};
+
+/// For the process to end once all is stored. One that runs a command outlives its mount.
+const EXIT_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +48,8 @@ fn gently(mounted: &Mounted) -> anyhow::Result<()> {
         stored?;
         bail!("{error}. If a program is using it, end that program or pass --force");
     }
-    process.map_or(Ok(()), |process| process.wait(None)).and(stored)
+    process.map(|process| process.ends_by(Instant::now() + EXIT_PATIENCE));
+    stored
 }
 
 /// Unmounts all that is on `dir`, or with `recursive` beneath it too. Nothing there is no failure.
@@ -86,10 +90,16 @@ fn by_force(mounted: &Mounted, deadline: Instant) -> anyhow::Result<()> {
         found.send(process).ok();
         synced.send(if is_ours { sync::wait(&dir) } else { Ok(()) }).ok();
     });
-    let stored = stored.recv_timeout(time_until(halfway)).unwrap_or(Ok(()));
+    let stored = stored.recv_timeout(time_until(halfway));
     let process = process.try_recv().ok().flatten();
     mounted.force_off()?;
-    process.map_or(Ok(()), |process| process.wait(Some(deadline))).and(stored)
+    match (stored, process.filter(|process| !process.ends_by(deadline))) {
+        (Ok(stored), _) => stored,
+        (Err(_), None) => Ok(()),
+        (Err(_), Some(MountProcess { pid, .. })) => {
+            bail!("unmounted, but process {pid} is still finishing its commits")
+        }
+    }
 }
 
 fn time_until(deadline: Instant) -> Duration {
@@ -99,7 +109,7 @@ fn time_until(deadline: Instant) -> Duration {
 /// The process behind a keepfs mount.
 struct MountProcess {
     pid: u32,
-    /// `None` if it is not ours to see, as in another container, or it will outlive the mount.
+    /// `None` if it is not ours to see, as in another container.
     handle: Option<OwnedFd>,
 }
 
@@ -107,25 +117,14 @@ impl MountProcess {
     /// `None` if the mount is dead, or another program's.
     fn of(dir: &Path) -> Option<Self> {
         let pid = status::read(dir).ok()?.pid;
-        let handle = Pid::from_raw(pid as i32).filter(|_| ends_with_its_mount(pid));
-        Some(Self { pid, handle: handle.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()) })
+        Some(Self { pid, handle: pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok() })
     }
 
-    fn wait(&self, deadline: Option<Instant>) -> anyhow::Result<()> {
-        let Some(handle) = &self.handle else { return Ok(()) };
-        let timeout = deadline.and_then(|it| time_until(it).as_millis().try_into().ok());
+    fn ends_by(&self, deadline: Instant) -> bool {
+        let Some(handle) = &self.handle else { return false };
+        let timeout = time_until(deadline).as_millis().try_into().unwrap_or(i32::MAX);
         let mut exit = libc::pollfd { fd: handle.as_raw_fd(), events: libc::POLLIN, revents: 0 };
         // SAFETY: `exit` is one valid entry, and outlives the call.
-        let ended = unsafe { libc::poll(&mut exit, 1, timeout.unwrap_or(-1)) } > 0;
-        ensure!(ended, "unmounted, but process {} is still finishing its commits", self.pid);
-        Ok(())
+        unsafe { libc::poll(&mut exit, 1, timeout) > 0 }
     }
-}
-
-/// One that runs a command waits for that command, which may be this one.
-fn ends_with_its_mount(pid: u32) -> bool {
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let mut files = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
-    let children = fs::read(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    children.is_empty() && files.any(|file| file == Path::new("/dev/fuse"))
 }

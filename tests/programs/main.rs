@@ -27,14 +27,14 @@ fn git_clones_commits_and_collects(flavor: Flavor) {
     let (site, origin) = (Site::new(flavor), scratch());
     let history = "
         git init -q
-        cp -r /usr/include/linux/netfilter .
+        mkdir netfilter; cp /usr/include/linux/netfilter/{files} netfilter
         printf '#!/bin/sh\n' > run; chmod +x run; ln -s run link
         git add -A; git commit -qm first";
     sh(&origin, &format!("{GIT_IDENTITY}{history}"));
     let work = "
         cd clone
         git checkout -qb topic
-        echo more >> run; git mv netfilter moved; git rm -q moved/xt_a*
+        echo more >> run; git mv netfilter moved; git rm -qf moved/xt_a*
         git commit -qam second
         git checkout -q -; git merge -q topic
         git gc -q --prune=now";
@@ -117,7 +117,7 @@ fn make_builds_once(flavor: Flavor) {
     assert_eq!(sh(&mount, "make"), nothing_to_do);
     assert_eq!(sh(&mount, "sed -i s/1/0/ part.c; make | wc -l; ./program"), "2\n");
     mount.unmount();
-    assert_eq!(sh(site.mount(), "./program; make"), nothing_to_do);
+    assert_eq!(sh(&site.mount(), "./program; make"), nothing_to_do);
 }
 
 fn python_makes_a_virtual_environment(flavor: Flavor) {
@@ -129,7 +129,7 @@ fn python_makes_a_virtual_environment(flavor: Flavor) {
     let import = "venv/bin/python -c 'import module; print(module.answer)'";
     assert_eq!(sh(&mount, import), "42\n");
     mount.unmount();
-    assert_eq!(sh(site.mount(), import), "42\n");
+    assert_eq!(sh(&site.mount(), import), "42\n");
 }
 
 fn sqlite_keeps_every_row(flavor: Flavor, journal_mode: &str) {
@@ -151,7 +151,7 @@ fn sqlite_keeps_every_row(flavor: Flavor, journal_mode: &str) {
     assert_eq!(sh(&mount, check), expected);
     mount.unmount();
     assert_eq!(site.tree().keys().collect::<Vec<_>>(), ["db"]);
-    assert_eq!(sh(site.mount(), check), expected);
+    assert_eq!(sh(&site.mount(), check), expected);
 }
 
 fn sqlite_keeps_every_row_with_a_rollback_journal(flavor: Flavor) {

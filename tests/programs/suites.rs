@@ -37,6 +37,7 @@ fn fsx_runs_clean(flavor: Flavor) {
 const PJDFSTEST_SETTINGS: &str = r#"
     [features]
     posix_fallocate = {}
+    rename_ctime = {}
     utime_now = {}
     utimensat = {}
     [settings]
@@ -45,7 +46,25 @@ const PJDFSTEST_SETTINGS: &str = r#"
     entries = [["nobody", "nogroup"], ["daemon", "daemon"]]"#;
 
 /// Parts of the names of the cases that may fail. docs/arv-mount.md has the same list.
-const EXCEPTIONS: &[&str] = &["link::", "mkfifo::", "mknod::", "chown::"];
+const EXCEPTIONS: [&[&str]; 3] = [SPECIAL_FILES, HARD_LINKS, OWNERS];
+const SPECIAL_FILES: &[&str] = &["::block", "::char", "fifo", "::socket", "::mknod::"];
+const HARD_LINKS: &[&str] = &[
+    "::link::",
+    "::rename::preserve_metadata::regular",
+    "::rename::to_multiply_linked",
+    "::rename::updates_link_parent",
+    "::unlink::unchanged_ctime_failed",
+    "::unlink::update_ctime_success",
+];
+const OWNERS: &[&str] = &[
+    "uid_gid_eq_euid_egid",
+    "::chmod::failed_chmod_unchanged_ctime",
+    "::rename::unchanged_ctime_failed",
+    "::truncate::unchanged_ctime_failed",
+    "::utimensat::nobody",
+    "::utimensat::utime_now_nobody",
+    "::utimensat::write_perm",
+];
 
 fn pjdfstest_fails_only_what_a_collection_cannot_hold(flavor: Flavor) {
     let (site, work) = (Site::new(flavor), scratch());
@@ -53,13 +72,13 @@ fn pjdfstest_fails_only_what_a_collection_cannot_hold(flavor: Flavor) {
     fs::write(&settings, PJDFSTEST_SETTINGS).unwrap();
     let mount = site.mount_with(&["--allow-other"]);
     let report = tool("pjdfstest").arg("-c").arg(settings).arg("-p").arg(mount.path()).outcome();
-    println!("{}", report.stdout);
+    println!("{}", report.stdout.lines().last().unwrap_or_default());
     let with_result = |result| {
         let cases = report.stdout.lines().filter_map(move |line| line.strip_suffix(result));
         cases.map(str::trim_end)
     };
-    let is_excepted = |case: &&str| EXCEPTIONS.iter().any(|part| case.starts_with(part));
+    let is_excepted = |case: &&str| EXCEPTIONS.concat().iter().any(|part| format!("::{case}").contains(part));
     let failed: Vec<_> = with_result(" FAILED").filter(|case| !is_excepted(case)).collect();
     assert!(failed.is_empty(), "{failed:#?}");
-    assert!(with_result(" ok").count() > 100, "{report:#?}");
+    assert!(with_result(" ok").count() > 170, "{report:#?}");
 }

@@ -176,10 +176,12 @@ fn a_mount_in_use_comes_off_only_by_force_and_keeps_what_was_written() {
 fn an_unmount_that_times_out_exits_1_and_the_commit_still_arrives() {
     let site = Site::new(Flavor::Ours);
     let (proxy, mut mount) = site.proxied_mount(&["--write-back"]);
-    proxy.times(1, Request::is_update, Fault::DelayRequest(Duration::from_secs(2)));
+    write(mount.join("slow"), "").unwrap();
+    mount.sync();
+    proxy.times(1, Request::is_update, Fault::DelayRequest(Duration::from_secs(3)));
     write(mount.join("slow"), "text").unwrap();
     let mut unmount = arv_mount(&site.endpoint);
-    let complaint = unmount.args(["--unmount-timeout=0.6", "--unmount"]).arg(mount.path()).fails();
+    let complaint = unmount.args(["--unmount-timeout=1", "--unmount"]).arg(mount.path()).fails();
     assert!(complaint.contains("still finishing") && !mount.is_mounted(), "{complaint}");
     assert!(mount.process.wait().success());
     assert_eq!(site.tree(), tree([("slow", "text")]));

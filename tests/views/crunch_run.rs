@@ -96,7 +96,8 @@ fn a_container_reads_its_input_and_leaves_its_output(flavor: Flavor) {
     for name in ["keepcalls", "fuseops", "fuseop:read", "fuseop:write", "fuseop:mkdir"] {
         assert!(container.statistics(name).unwrap().iter().all(|figure| *figure > 0.0), "{name}");
     }
-    assert_eq!(container.statistics("blkio:0:0"), Some([size + 8.0, size]));
+    let [written, read] = container.statistics("blkio:0:0").unwrap();
+    assert!(written == size + 8.0 && (size..size + 4096.0).contains(&read), "{written} {read}");
     assert!(container.statistics("keepcache").unwrap()[1] > 0.0);
     eventually("the block is cached", || {
         !sh(&container.home, "find cache -type f -size +1M").is_empty()

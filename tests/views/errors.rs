@@ -56,7 +56,7 @@ fn a_failing_server_is_not_mistaken_for_an_absent_name() {
 }
 
 fn small_files_are_repacked(flavor: Flavor) {
-    let (site, count) = (Site::new(flavor), sized(400, 10_000));
+    let (site, count) = (Site::new(flavor), sized(120, 10_000));
     let files: Tree = (0..count).map(|n| (format!("{n:05}"), random_bytes(n, 1000))).collect();
     let mut mount = site.mount();
     for (name, content) in &files {

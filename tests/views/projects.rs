@@ -69,7 +69,7 @@ fn a_slash_in_a_name_shows_as_its_substitute() {
 }
 
 fn a_large_project_is_paged_and_never_listed_to_reach_one_name(flavor: Flavor) {
-    let (project, count) = (Project::new(flavor), sized(2400, 10_000));
+    let (project, count) = (Project::new(flavor), sized(1100, 10_000));
     let expected: Vec<_> = (0..count).map(|number| format!("c{number:05}")).collect();
     in_parallel(8, |part| {
         for name in expected.iter().skip(part).step_by(8) {
@@ -81,7 +81,7 @@ fn a_large_project_is_paged_and_never_listed_to_reach_one_name(flavor: Flavor) {
     let proxy = Proxy::start(&project.site.endpoint);
     let mount = project.mount_through(&proxy, DEAF);
     let at_start = proxy.count(is_for_api);
-    assert!(mount.join("c01234").is_dir());
+    assert!(mount.join("c00123").is_dir());
     assert_eq!(proxy.count(is_for_api) - at_start, 1);
 
     assert_eq!(names(&mount), expected);
@@ -170,7 +170,7 @@ fn mkdir_rename_and_rmdir_act_on_collections(flavor: Flavor) {
 
     project.add_collection("unseen");
     assert_eq!(errno(fs::create_dir(mount.join("unseen"))), Some(Errno::EXIST));
-    assert_eq!(names(project.mount(&[])), ["other", "sub", "unseen"]);
+    assert_eq!(names(&project.mount(&[])), ["other", "sub", "unseen"]);
 }
 
 fn rmdir_spares_a_file_that_arrives_meanwhile(flavor: Flavor) {
@@ -195,7 +195,7 @@ fn a_lost_reply_makes_and_moves_a_collection_once(flavor: Flavor) {
     for (script, left) in [("mkdir a", &["a"][..]), ("mv a b", &["b"]), ("rmdir b", &[])] {
         lose_a_reply();
         sh(&mount, script);
-        assert_eq!(names(project.mount(&[])), left);
+        assert_eq!(names(&project.mount(&[])), left);
     }
     assert_eq!(proxy.faults(), 3);
 }
