@@ -15,7 +15,7 @@ use crate::tokens::{self, Tokens};
 
 const DEFAULT_DISK_CACHE: u64 = 8 << 30;
 
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, PartialEq, clap::Args)]
 pub struct Connect {
     /// Use the store in this directory, which is made if need be, in place of a cluster
     #[arg(long, value_name = "STORE", value_parser = values::path)]
@@ -91,6 +91,13 @@ pub struct Connection {
 }
 
 impl Connect {
+    /// Whether no flag changes anything.
+    pub fn is_default(&self) -> bool {
+        use clap::{Args, FromArgMatches};
+        let unset = Self::augment_args(clap::Command::new("")).get_matches_from([""]);
+        Self::from_arg_matches(&unset).is_ok_and(|default| default == *self)
+    }
+
     /// Makes one request, for the discovery document, which does not check the API token.
     pub async fn open(&self, purpose: Use) -> anyhow::Result<Connection> {
         let embedded = match &self.local {

@@ -115,8 +115,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let bindings: Vec<_> = args.inputs.iter().chain(&args.outputs).collect();
     args.new.check_used(bindings.iter().any(|it| matches!(it.wanted, Wanted::NewOutput(_))))?;
     check_dirs(&args.connect, &bindings)?;
-    let _reservations: Vec<_> =
-        bindings.iter().map(|it| reserve(&it.dir)).collect::<Result<_, _>>()?;
+    let _reservations: Vec<_> = bindings.iter().map(|it| reserve(it)).collect::<Result<_, _>>()?;
     let writable = !args.outputs.is_empty();
     let connection = args
         .connect
@@ -143,7 +142,7 @@ fn check_dirs(connect: &Connect, bindings: &[&Binding]) -> anyhow::Result<()> {
 }
 
 /// Jobs that start together must not mount on top of each other, and see each other's outputs.
-fn reserve(dir: &Path) -> anyhow::Result<File> {
+fn reserve(Binding { dir, wanted }: &Binding) -> anyhow::Result<File> {
     let taken = || format!("{dir:?} is in use: give each job a directory of its own");
     mount::vacate(dir).map_err(|_| anyhow::Error::msg(taken()))?;
     let reservation = fs::create_dir_all(dir).and_then(|()| File::open(dir));
@@ -152,6 +151,12 @@ fn reserve(dir: &Path) -> anyhow::Result<File> {
     if is_mounted || matches!(reservation.try_lock(), Err(TryLockError::WouldBlock)) {
         bail!(taken());
     }
+    // Such as the file that a shell made for `keepfs run ... > DIR/log`.
+    let is_output = !matches!(wanted, Wanted::Input(_));
+    ensure!(
+        !is_output || fs::read_dir(dir)?.next().is_none(),
+        "{dir:?} holds local files, which would be hidden and not stored"
+    );
     Ok(reservation)
 }
 

@@ -5,17 +5,22 @@ use std::process::ExitCode;
 
 use anyhow::{bail, ensure};
 
-use super::connect::{Connect, Use};
+use super::connect::{Connect, Use, state_dir};
 use super::place::Place;
 use super::status::read_control_file;
+use crate::commit::Journals;
 use crate::fs::SYNC_FILE;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Any directory in a mount; or keep:UUID, to send what is left of that collection's journals
-    /// on this host. The flags apply to keep:UUID
+    /// Any directory in a mount; or keep:UUID, to send the journals that dead mounts of that
+    /// collection left on this host
     #[arg(value_name = "DIR|keep:UUID", value_parser = Place::parser())]
     place: Place,
+
+    /// Also send the journals that this host left in a shared home directory. Its jobs must have ended
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    from_host: Vec<String>,
 
     #[command(flatten)]
     connect: Connect,
@@ -23,8 +28,12 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     match &args.place {
-        Place::Local(dir) => wait(dir)?,
-        Place::Stored(address) => send_journals(&args.connect, &address.id).await?,
+        Place::Local(dir) => {
+            let has_flags = !args.from_host.is_empty() || !args.connect.is_default();
+            ensure!(!has_flags, "flags apply to keep:UUID only: a mount has its own");
+            wait(dir)?;
+        }
+        Place::Stored(address) => send_journals(&args, &address.id).await?,
         Place::New(_) => bail!("expected a directory in a mount, or keep:UUID"),
     }
     Ok(ExitCode::SUCCESS)
@@ -37,15 +46,24 @@ pub fn wait(dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn send_journals(connect: &Connect, id: &str) -> anyhow::Result<()> {
-    let connection = connect.open(Use { writable: true, ..Use::default() }).await?;
+async fn send_journals(args: &Args, id: &str) -> anyhow::Result<()> {
+    let journals = Journals { state_dir: &state_dir()?, collection: id };
+    let (adopted, left): (Vec<_>, _) =
+        journals.other_hosts().into_iter().partition(|host| args.from_host.contains(host));
+    adopted.iter().try_for_each(|host| journals.adopt(host))?;
+    let connection = args.connect.open(Use { writable: true, ..Use::default() }).await?;
     let collections = connection.collections.clone();
     let opened = collections.open(id).await;
     connection.close().await?;
     opened?;
     match collections.stats().committed {
-        0 => eprintln!("keepfs: no journal on this host holds unsent changes to {id}"),
+        0 => eprintln!("keepfs: no dead mount on this host left changes to {id}"),
         count => eprintln!("keepfs: sent {count} changes to {id}"),
     }
+    ensure!(
+        left.is_empty(),
+        "other hosts have journals of {id}. Once their jobs have ended, send those with --from-host {}",
+        left.join(",")
+    );
     Ok(())
 }

@@ -20,7 +20,7 @@ const AT_ONCE: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// keep:ID/path; or a path in a mount, which fills that mount's cache. The flags apply to keep:ID
+    /// keep:ID/path; or a path in a mount, which fills that mount's cache
     #[arg(value_name = "PATH", required = true, value_parser = Place::parser())]
     places: Vec<Place>,
 
@@ -29,6 +29,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let is_stored = |place: &Place| matches!(place, Place::Stored(_));
+    ensure!(
+        args.connect.is_default() || args.places.iter().any(is_stored),
+        "flags apply to keep:ID only: a mount has its own"
+    );
     let mut addresses = Vec::new();
     for place in &args.places {
         match place {

@@ -27,7 +27,7 @@ pub use collection::Collection;
 pub use collections::Collections;
 pub use context::{OnConflict, Options, PutMode, Stats};
 pub use error::{Error, Refusal};
-pub use journal::{JournalError, check_journal};
+pub use journal::{JournalError, Journals, check_journal};
 pub use queue::Ticket;
 pub use replica::Observer;
 pub use stock::is_reserved_name;

@@ -12,7 +12,7 @@ use crate::arvados::Api;
 
 const CREDENTIAL: &str = "KEEPFS_TOKEN_SERVICE_TOKEN";
 
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[group(id = "tokens")]
 pub struct Options {
     /// Who grants tokens: etcd://HOST:PORT or etcd+https://HOST:PORT for each member of an etcd

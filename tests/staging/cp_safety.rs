@@ -37,6 +37,17 @@ fn a_download_stays_inside_its_destination() {
 }
 
 #[test]
+fn a_file_and_a_link_of_one_name_both_stay() {
+    let both = tree([("a", "file"), ("a.keepfs-symlink", "target")]);
+    let site = Site::holding(Flavor::Ours, &both);
+    let (node, other) = (Node::at(&site.endpoint), site.client.new_collection());
+    for _ in 0..2 {
+        node.keepfs(&["cp", &keep(&site, ""), &format!("keep:{other}")]).succeeds();
+        assert_same_tree(&site.client.tree(&other), &both);
+    }
+}
+
+#[test]
 fn a_manifest_that_climbs_out_is_refused() {
     let site = Site::holding(Flavor::Stock, &tree([("name", "x")]));
     let proxy = Proxy::start(&site.endpoint);

@@ -70,6 +70,9 @@ fn warming_a_path_fills_its_mounts_cache() {
     assert_eq!(proxy.count(Request::is_block_read), 3);
     proxy.always(Request::is_block_read, Fault::Status(404));
     assert_same_tree(&read_tree(&mount), &site.tree());
+    for command in ["warm", "sync"] {
+        assert!(mount.command(command).arg("--retries=1").fails().contains("a mount has its own"));
+    }
     for command in ["warm", "status", "sync"] {
         assert!(node.keepfs(&[command, "."]).fails().contains("not in a keepfs mount"));
     }

@@ -162,6 +162,7 @@ fn a_job_that_cannot_work_does_not_start() {
     let site = Site::new(Flavor::Ours);
     let proxy = Proxy::start(&site.endpoint);
     let node = Node::at(&proxy);
+    node.sh("mkdir used; touch used/log");
     let bind = |dir: &str| format!("{dir}={}", site.uuid);
     let missing = format!("in={}-4zz18-000000000000000", &site.uuid[..5]);
     for (flags, cause) in [
@@ -169,6 +170,7 @@ fn a_job_that_cannot_work_does_not_start() {
         (&["--in", &bind("out/in")], "cannot mount on both"),
         (&["--in", &bind(".")], "working directory"),
         (&["--in", &bind("home")], "would hide"),
+        (&["--out", &bind("used")], "holds local files"),
         (&["--in", "in"], "expected a directory"),
         (&["--out", "x=d41d8cd98f00b204e9800998ecf8427e+0"], "cannot change"),
     ] {

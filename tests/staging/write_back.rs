@@ -261,6 +261,20 @@ fn a_journal_of_a_newer_format_is_refused_and_left_alone() {
 }
 
 #[test]
+fn the_journal_of_another_host_is_sent_only_when_asked_for() {
+    let site = Site::new(Flavor::Ours);
+    let (_proxy, mut mount) = cut_off_mount(&site);
+    files::write(mount.join("f"), "x").unwrap();
+    mount.kill();
+    mount.process.wait();
+    sh(mount.home(), "cd .local/state/keepfs/journal; mv * node17");
+    assert!(send_journals(&site, &mount).fails().contains("--from-host node17"));
+    assert!(site.tree().is_empty());
+    send_journals(&site, &mount).args(["--from-host", "node17"]).succeeds();
+    assert_same_tree(&site.tree(), &tree([("f", "x")]));
+}
+
+#[test]
 fn a_mount_leaves_the_journal_of_a_live_one_alone() {
     let site = Site::new(Flavor::Ours);
     let (proxy, mount) = cut_off_mount(&site);

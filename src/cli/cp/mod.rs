@@ -103,8 +103,9 @@ async fn copy_in(
     let target = Target::new(&to.path, names_container(&to.spelling), is_dir, sources);
     supervise(args, collections, |transfer| {
         let entries = entries::list(sources, &target, args.dereference, transfer);
-        let (tree, placement) = (&tree, &placement);
-        Upload { transfer, collections, collection: &collection, tree, placement }.run(&entries);
+        let (tree, placement, plain_markers) = (&tree, &placement, upload::plain_markers(&entries));
+        Upload { transfer, collections, collection: &collection, tree, placement, plain_markers }
+            .run(&entries);
     })
     .await
 }

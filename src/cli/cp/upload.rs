@@ -1,5 +1,6 @@
 //! Copying into a collection, from local files or from other collections.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::sync::Arc;
 
@@ -43,12 +44,19 @@ pub struct Upload<'a> {
     /// The destination when the copy began. A file that has changed since is a clash.
     pub tree: &'a Dir,
     pub placement: &'a Placement,
+    /// See [`plain_markers`].
+    pub plain_markers: HashSet<&'a str>,
 }
 
 /// Its path in a collection, and the path that it would have as the other of file and symlink.
 fn stored_paths(entry: &Entry) -> (String, String) {
     let (plain, marker) = (entry.path.clone(), [&entry.path, SYMLINK_SUFFIX].concat());
     if entry.is_link { (marker, plain) } else { (plain, marker) }
+}
+
+/// The files that are named like a symlink's and are none, because that name is taken too.
+pub fn plain_markers(entries: &[Entry]) -> HashSet<&str> {
+    entries.iter().map(|entry| &*entry.path).filter(|path| path.ends_with(SYMLINK_SUFFIX)).collect()
 }
 
 fn local_len(entry: &Entry) -> u64 {
@@ -191,7 +199,9 @@ impl Upload<'_> {
         let mut changes = Vec::new();
         for (entry, content) in files {
             let ((path, twin), meta) = (stored_paths(entry), entry.meta.clone());
-            if let Some(other) = self.tree.file(&twin) {
+            if let Some(other) =
+                self.tree.file(&twin).filter(|_| !self.plain_markers.contains(&*twin))
+            {
                 changes.push((Change::Remove { path: twin, seen: (&other.extents).into() }, None));
             }
             match self.tree.file(&path) {

@@ -4,6 +4,7 @@
 //! has locked is a dead mount's. It exists only while it holds something.
 
 mod format;
+mod hosts;
 mod replay;
 
 use std::collections::HashSet;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 
 use self::format::Record;
 pub use self::format::{JournalError, check_journal};
+pub use self::hosts::Journals;
 pub(super) use self::replay::replay_abandoned;
 use super::Error;
 use super::change::Queued;
@@ -40,10 +42,8 @@ struct Open {
     unfinished: HashSet<u64>,
 }
 
-/// Home directories are often shared between hosts, and locks on them may not be.
 fn directory(replica: &Replica) -> PathBuf {
-    let host = rustix::system::uname().nodename().to_string_lossy().replace('/', "_");
-    replica.context.options.state_dir.join("journal").join(host).join(&replica.id)
+    Journals { state_dir: &replica.context.options.state_dir, collection: &replica.id }.dir()
 }
 
 impl Journal {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::format::{Record, Records};
-use super::{EXTENSION, Journal, Open, directory};
+use super::{Journal, Open, directory, hosts};
 use crate::commit::Error;
 use crate::commit::plan::Memory;
 use crate::commit::queue::{Barrier, Queue};
@@ -20,11 +20,7 @@ use crate::commit::worker::Inheritance;
 
 /// Oldest first. A journal that cannot be sent stays where it is, for the next mount to try.
 pub(in crate::commit) async fn replay_abandoned(replica: &Arc<Replica>) {
-    let entries = std::fs::read_dir(directory(replica)).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-    paths.sort();
-    for path in paths {
+    for path in hosts::list(&directory(replica)) {
         if let Err(error) = replay(replica, &path).await {
             replica.context.note_loss(error);
         }
