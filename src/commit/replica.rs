@@ -16,7 +16,7 @@ use super::context::Context;
 use super::stock;
 use crate::arvados::{Method, Placement, Resend};
 use crate::blocks::{Content, Part};
-use crate::manifest::{self, DeltaReader, Difference, Dir, Extent};
+use crate::manifest::{self, DeltaReader, Difference, Dir, Extent, Locator};
 
 /// Whoever shows a collection to programs.
 pub trait Observer: Send + Sync {
@@ -252,13 +252,31 @@ impl Replica {
             );
         });
         for part in open.iter().flat_map(Content::parts) {
-            if let Part::Stored(Extent { block, .. }) = part
-                && let Some(fresh) = fresh.get(&block.id())
+            let Part::Stored(Extent { block, .. }) = part else { continue };
+            if !fresh.contains_key(&block.id())
+                && let Some(stored) = self.store_again_if_old(&block).await
             {
-                block.renew(fresh);
+                fresh.insert(block.id(), stored);
             }
+            fresh.get(&block.id()).inspect(|fresh| block.renew(fresh));
         }
         Ok(())
+    }
+
+    /// A block that the collection does not name, yet or any more, gets a new signature only by being
+    /// stored again. Renewals come at half of a signature's life, and it must outlast the next.
+    async fn store_again_if_old(&self, block: &Arc<Locator>) -> Option<Arc<Locator>> {
+        let life = self.context.api.cluster().signature_ttl.as_secs() as i64;
+        let left = i64::from(block.expires()?) - now_seconds();
+        if left > life * 3 / 4 || self.kind != Kind::Mutable || !self.context.options.writable {
+            return None;
+        }
+        let whole = [Extent { block: block.clone(), offset: 0, len: block.id().size }];
+        let stored = async {
+            Ok::<_, Error>(self.context.blocks.rewrite(&whole, &self.placement().await?).await?)
+        };
+        let warn = |error: &Error| tracing::warn!("cannot renew a block of an open file: {error}");
+        Some(stored.await.inspect_err(warn).ok()?.pop()?.block)
     }
 
     /// Whether a renewal is due. If that one fails, the next is due a little later.

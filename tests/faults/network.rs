@@ -190,23 +190,21 @@ fn one_keep_server_of_three_is_down(flavor: Flavor) {
 }
 
 fn signatures_expire_under_an_open_file(flavor: Flavor) {
-    let server = Server::with(&Store::default(), flavor, |it| it.args(["--signature-ttl", "2"]));
+    let server = Server::with(&Store::default(), flavor, |it| it.args(["--signature-ttl", "6"]));
     let site = Site::on(server, &Tree::new());
     let mut files = some_blocks(&site);
     let mount = site.mount();
     let (reading, editing) = (File::open(mount.join("f0")).unwrap(), open(mount.join("f1")));
     editing.write_all_at(b"edited", 100).unwrap();
     files.get_mut("f1").unwrap()[100..106].copy_from_slice(b"edited");
-    // Its first block goes to Keep now, and only the mount will have that signature.
-    let (long, writing) = (random_bytes(9, 65 << 20), open(mount.join("long")));
-    writing.write_all_at(&long, 0).unwrap();
-    files.insert("long".into(), long);
-    sleep(Duration::from_secs(4));
+    // From now on only the mount knows this block, as it is with those of a file still being written.
+    site.client.remove(&site.uuid, "f1");
+    sleep(Duration::from_secs(7));
 
     let mut bytes = block(99);
     reading.read_exact_at(&mut bytes, 0).unwrap();
     assert!(bytes == files["f0"]);
-    [editing, writing].into_iter().for_each(|file| close(file).unwrap());
+    close(editing).unwrap();
     assert_same_tree(&read_tree(site.mount()), &files);
 }
 
@@ -218,7 +216,7 @@ fn a_revoked_token_fails_the_close(flavor: Flavor) {
     let mount = Mount::collection(&site.endpoint.with_token(token.trim()), &site.uuid);
     write(mount.join("before"), "kept").unwrap();
     mount.sync();
-    let file = open(mount.join("after"));
+    let file = open(mount.join("before"));
     admin(["revoke", token.split('/').nth(1).unwrap()]);
     let start = Instant::now();
     assert_eq!(errno(write_and_close(file, "refused")), Some(Errno::ACCESS));

@@ -52,7 +52,7 @@ pub fn text(path: impl AsRef<Path>) -> String {
 /// Sorted.
 #[track_caller]
 pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
-    let entries = std::fs::read_dir(dir).unwrap();
+    let entries = std::fs::read_dir(&dir).unwrap();
     let mut names: Vec<_> =
         entries.map(|e| e.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();

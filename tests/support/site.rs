@@ -111,5 +111,5 @@ impl Site {
 
 /// Whether `path` belongs to a claim, a receipt or a marker.
 pub fn is_bookkeeping(path: &str) -> bool {
-    path.split('/').any(|name| name.starts_with(".keepfs-"))
+    path.split('/').any(keepfs::commit::is_reserved_name)
 }

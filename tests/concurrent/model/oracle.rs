@@ -131,6 +131,8 @@ fn mount_s_turn(mount: &Mount, local: &Path, rng: &mut SmallRng) {
         assert_eq!(found, expected, "at the end of {:?}", &calls[..=index]);
     }
     ours.handles.into_iter().flatten().for_each(|file| close(file).unwrap());
+    // A close would release it too, but only after it has returned.
+    lock.unlock().unwrap();
 }
 
 fn client_s_turn(site: &Site, local: &Path, rng: &mut SmallRng) {
