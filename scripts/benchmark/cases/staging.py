@@ -27,7 +27,7 @@ def put(run: Run, tree: Path, files: Mapping[str, bytes | Large]) -> None:
         if run.is_peer:
             uuid = run.command("arv-put", "--silent", f"{tree}/")
         else:
-            uuid = run.command(run.keepfs, "cp", "--quiet", f"{tree}/.", f"new:{tree}")
+            uuid = run.command(run.keepfs, "cp", "--quiet", f"{tree}/.", "new:tree")
     uuid = uuid.strip()
     run.api.check(uuid, files)
     run.api.call("DELETE", f"collections/{uuid}")
