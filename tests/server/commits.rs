@@ -206,6 +206,7 @@ fn a_manifest_beside_other_edits_never_replaces_the_collection() {
     let request =
         with(inline_write("/a", b"y"), json!({"replace_files": {}, "make_directories": ["/d"]}));
     assert_eq!(update(&rig.client, &uuid, request).status, 400);
+    update(&rig.client, &uuid, json!({"collection": {"manifest_text": null}})).ok();
     assert_eq!(rig.client.tree(&uuid), tree([("kept", "x")]));
 }
 
@@ -243,4 +244,8 @@ fn stock_has_no_extensions_and_refuses_as_arvados_does() {
         (&attributes["portable_data_hash"], attributes.get("keepfs_version")),
         (&json!(hash), None)
     );
+
+    // A null manifest is an empty one.
+    update(&client, &uuid, json!({"collection": {"manifest_text": null}})).ok();
+    assert_eq!(client.tree(&uuid), Tree::new());
 }

@@ -94,7 +94,11 @@ fn filters_and_paging(rig: &Rig) {
         "sub deep"
     );
     assert_eq!(
-        names(client, &contents, json!({"filters": [["group_class", "=", "project"]]})),
+        names(
+            client,
+            &contents,
+            json!({"filters": [["uuid", "is_a", "arvados#group"], ["group_class", "=", "project"]]})
+        ),
         "sub"
     );
     let list =
@@ -151,6 +155,7 @@ fn projects_names_and_trash(rig: &Rig) {
         (404, 404)
     );
     assert_eq!(client.try_put_file(&first, "g", b"x").status, 404);
+    assert_eq!(status(client, "POST", &format!("{path}/trash")), 200);
     let in_trash = json!({"include_trash": true, "filters": [["is_trashed", "=", true]]});
     assert_eq!(names(client, "collections", in_trash), "data");
     client.create("collection", named);

@@ -33,6 +33,9 @@ pub fn without_signatures(manifest: &str) -> String {
 impl Call {
     pub(super) async fn save_collection(&self, uuid: Option<&str>) -> Result<Record> {
         let (mut attributes, manifest) = self.params.attributes(&COLLECTIONS)?;
+        // Arvados takes null for an empty manifest, and so erases the collection.
+        let manifest =
+            manifest.and_then(|text| text.or_else(|| self.server.stock.then(String::new)));
         let hash = attributes.values.remove("portable_data_hash");
         let hash = hash.as_ref().and_then(|hash| hash.as_str()).filter(|hash| !hash.is_empty());
         let segments: BTreeMap<_, _> = self.params.get("replace_segments")?.unwrap_or_default();
@@ -62,10 +65,8 @@ impl Call {
         &self,
         uuid: &str,
         attributes: Attributes,
-        trashed: bool,
     ) -> Result<Record> {
-        self.apply(Some(uuid), Edit { attributes, include_trash: !trashed, ..Edit::default() })
-            .await
+        self.apply(Some(uuid), Edit { attributes, include_trash: true, ..Edit::default() }).await
     }
 
     async fn apply(&self, uuid: Option<&str>, mut edit: Edit) -> Result<Record> {
@@ -128,19 +129,23 @@ fn add_manifest(
     let is_whole = edit.update.is_empty();
     let tree = parse(&text, stock && !is_whole)?;
     let mut checked = Ok(());
-    let unsigned = map_locators(&text, |out, locator| {
+    let mut note = |locator: &Locator| {
         if checked.is_ok() {
             checked = check(locator);
         }
-        let _ = write!(out, "{}", locator.with_signature(None));
-    });
-    checked?;
+    };
     if is_whole {
+        let unsigned = map_locators(&text, |out, locator| {
+            note(locator);
+            let _ = write!(out, "{}", locator.with_signature(None));
+        });
         let hash = portable_data_hash(&unsigned);
         edit.whole = Some(Whole { tree, hash, text: Arc::new(unsigned) });
     } else if !text.is_empty() {
+        tree.for_each_file(&mut |file| file.extents.iter().for_each(|extent| note(&extent.block)));
         edit.supplied = Some(tree);
     }
+    checked?;
     Ok(edit)
 }
 

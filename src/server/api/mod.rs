@@ -171,10 +171,10 @@ impl Call {
             ensure_unique_name: self.params.flag("ensure_unique_name")?,
         };
         if self.is_on(&COLLECTIONS) {
-            return self.set_collection_trashed(uuid, attributes, trashed).await;
+            return self.set_collection_trashed(uuid, attributes).await;
         }
         let record =
-            self.server.write_record(&self.caller, self.kind, Some(uuid), attributes, !trashed);
+            self.server.write_record(&self.caller, self.kind, Some(uuid), attributes, true);
         Ok(self.select.apply(record.await?))
     }
 
@@ -228,7 +228,7 @@ impl Call {
     }
 
     async fn listing(&self, label: String, page: Page) -> Result<Record> {
-        let Page { items, offset, limit, available } = page;
+        let Page { mut items, offset, limit, available } = page;
         let mut listing = Record::new();
         if self.is_on(&GROUPS) {
             let mut included = Vec::new();
@@ -242,6 +242,12 @@ impl Call {
                 }
             }
             listing.insert("included".into(), included.into());
+        }
+        if self.is_on(&COLLECTIONS) {
+            for item in &mut items {
+                item.entry("manifest_text").or_insert("".into());
+                item.entry("unsigned_manifest_text").or_insert("".into());
+            }
         }
         let items: Vec<_> = items.into_iter().map(|item| self.select.apply(item)).collect();
         listing.extend([

@@ -160,8 +160,9 @@ impl Params {
         Ok(words)
     }
 
-    /// The attributes, which are under the kind's name or else the whole body, and `manifest_text`.
-    pub fn attributes(&self, kind: &Kind) -> Result<(Attributes, Option<String>)> {
+    /// The attributes, which are under the kind's name or else the whole body, and `manifest_text`,
+    /// which may be null.
+    pub fn attributes(&self, kind: &Kind) -> Result<(Attributes, Option<Option<String>>)> {
         let wrapped = self.get::<Fields>(kind.wrapper)?;
         let is_attribute = |name: &str| {
             wrapped.is_some() || name != kind.wrapper && !NOT_ATTRIBUTES.contains(&name)
@@ -170,7 +171,7 @@ impl Params {
         for (name, raw) in &wrapped.as_ref().unwrap_or(&self.json).0 {
             let raw = raw.get().as_bytes();
             match name.as_str() {
-                "manifest_text" if kind.shows(name) => manifest = parse(name, raw)?,
+                "manifest_text" if kind.shows(name) => manifest = Some(parse(name, raw)?),
                 "unsigned_manifest_text" => {}
                 name if !is_attribute(name) => {}
                 name if raw.len() > MAX_VALUE_BYTES => {

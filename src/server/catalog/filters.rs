@@ -57,8 +57,13 @@ impl<'a> Filter<'a> {
     }
 
     /// The attribute without the key of a property.
-    pub fn column_name(&self) -> &'a str {
+    fn column_name(&self) -> &'a str {
         self.attribute.split('.').next().unwrap_or_default()
+    }
+
+    pub fn rules_out(&self, kind: &Kind) -> bool {
+        (self.attribute, self.operator) == ("uuid", "is_a")
+            && !self.operands().contains(&kind.label().into())
     }
 
     fn operands(&self) -> &'a [Value] {

@@ -216,13 +216,12 @@ impl Server {
         }
         let mut searches =
             vec![Search::new(&GROUPS, &scope, &query)?, Search::new(&COLLECTIONS, &scope, &query)?];
-        // An attribute that only the other kind has is no fault.
-        let is_foreign = |kind: &Kind, name: &str| {
-            !kind.shows(name) && (GROUPS.shows(name) || COLLECTIONS.shows(name))
-        };
         searches.retain_mut(|Search { kind, filters, order, .. }| {
-            order.retain(|(name, _)| !is_foreign(kind, name));
-            !filters.iter().any(|filter| is_foreign(kind, filter.column_name()))
+            // An order by an attribute that only the other kind has is no fault.
+            order.retain(|(name, _)| {
+                kind.shows(name) || !(GROUPS.shows(name) || COLLECTIONS.shows(name))
+            });
+            !filters.iter().any(|filter| filter.rules_out(kind))
         });
         self.page(caller, searches, &query).await
     }
