@@ -53,6 +53,7 @@ fn store_errno(call: &str, error: &commit::Error) -> (i32, &'static str) {
             libc::ENOENT
         }
         (commit::Error::Api(crate::arvados::Error::TooOld { .. }), _) => libc::EROFS,
+        (commit::Error::NoToken(_), _) => libc::ENOLCK,
         (_, Some(401 | 403)) if call != "read" => libc::EACCES,
         _ => libc::EIO,
     };

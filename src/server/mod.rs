@@ -161,7 +161,7 @@ impl Server {
             .merge(api::routes(self))
             .merge(events::routes())
             .merge(monitoring::routes())
-            .merge(webdav::routes(self));
+            .merge(webdav::routes());
         if !self.stock {
             router = router.merge(tokens::routes(self));
         }

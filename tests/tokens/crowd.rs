@@ -1,7 +1,11 @@
 //! 144 clients on six mounts add their entries to one file, while those who grant tokens come and go.
 
+use std::sync::Barrier;
 use std::thread::{self, sleep};
 use std::time::Duration;
+
+use rustix::thread::UnshareFlags;
+use tokio::sync::oneshot;
 
 use crate::mounts::{Rig, rewrite};
 use crate::support::files::{self, Errno, conflicts, errno, open};
@@ -48,10 +52,22 @@ pub fn add_entries(mounts: &[Mount], is_done: impl Fn() -> bool + Sync) -> Entri
     Entries(added.concat())
 }
 
-fn add_entries_during(mounts: &[Mount], churn: impl FnOnce() + Send) -> Entries {
+/// The clients get a descriptor table of their own. Otherwise each program that `churn` starts would
+/// close copies of their files, and so wait for the very server that it is about to become.
+fn add_entries_during(mounts: &[Mount], churn: impl FnOnce()) -> Entries {
+    let (is_apart, (running, done)) = (Barrier::new(2), oneshot::channel::<()>());
     thread::scope(|scope| {
-        let churn = scope.spawn(churn);
-        add_entries(mounts, || churn.is_finished())
+        let clients = scope.spawn(|| {
+            // SAFETY: these threads use only descriptors that they open themselves.
+            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FILES) }.unwrap();
+            is_apart.wait();
+            add_entries(mounts, || running.is_closed())
+        });
+        is_apart.wait();
+        let ends_even_by_panic = done;
+        churn();
+        drop(ends_even_by_panic);
+        clients.join().unwrap()
     })
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::thread;
 
-use crate::support::files::{self, Errno, close, conflicts, errno, open, text, versions};
+use crate::support::files::{self, Errno, close, conflicts, errno, open, versions};
 use crate::support::process::Signal;
 use crate::support::site::DEAF;
 use crate::support::tools::shell;
@@ -172,10 +172,8 @@ fn fcntl_locks_ranges(one: &Path, other: &Path) {
 }
 
 fn unlocking_commits_and_locking_refreshes(one: &Path, other: &Path) {
-    files::write(one.join("fresh"), "old").unwrap();
     let (mut writer, mut reader) = (open(one.join("fresh")), open(other.join("fresh")));
-    assert_eq!(text(other.join("fresh")), "old");
-    for content in ["new", "longer"] {
+    for content in ["one", "two", "longer"] {
         writer.lock().unwrap();
         writer.rewind().and_then(|()| writer.write_all(content.as_bytes())).unwrap();
         writer.unlock().unwrap();

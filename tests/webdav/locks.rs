@@ -77,13 +77,16 @@ fn a_lock_is_its_user_s_and_keeps_flock_out() {
         [guest.status("PUT", "f", &[("if", &held)]), unlock(&guest, "f", &held)],
         [423, 409]
     );
+    let session = held.trim_end_matches([')', '>']).rsplit(':').next().unwrap();
+    let renewal = format!("/keepfs/v1/tokens/sessions/{session}");
+    assert_eq!(dav.client.call("PUT", &renewal, &json!({})).status, 410);
 
     let mount = Mount::collection(&server, &uuid);
     let file = open(mount.join("f"));
     assert!(file.try_lock_shared().is_err());
     assert_eq!(unlock(&dav, "f", &held), 204);
     file.lock_shared().unwrap();
-    assert!(
-        lock(&dav, "f", "exclusive", &[]).is_none() && lock(&dav, "f", "shared", &[]).is_some()
-    );
+    assert_eq!(dav.status("DELETE", "f", &[]), 204);
+    assert!(lock(&dav, "f", "exclusive", &[]).is_none() && dav.get("f").status == 404);
+    assert!(lock(&dav, "f", "shared", &[]).is_some());
 }

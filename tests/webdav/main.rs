@@ -62,7 +62,8 @@ impl Dav {
         let request = self.request("PUT", path, headers).body(reqwest::Body::wrap_stream(body));
         let mut upload = Upload { pieces, reply: std::thread::spawn(|| Reply::try_to(request)) };
         // More than the sockets between us can hold.
-        (0..BEGUN >> 20).for_each(|_| upload.send(Ok(vec![b'x'; 1 << 20])));
+        let filler = rand::random::<u64>().to_be_bytes().repeat(1 << 17);
+        (0..BEGUN >> 20).for_each(|_| upload.send(Ok(filler.clone())));
         upload
     }
 }

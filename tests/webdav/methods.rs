@@ -1,9 +1,14 @@
 //! Each method, its conditions, and what it refuses.
 
+use std::collections::HashSet;
+
 use serde_json::json;
 
 use crate::support::data::tree;
-use crate::support::{Flavor, Reply, Server, assert_same_tree, in_parallel, random_bytes};
+use crate::support::{
+    Endpoint, Flavor, Reply, Server, Store, assert_same_tree, eventually, in_parallel,
+    random_bytes, sized,
+};
 use crate::{BEGUN, Dav, header};
 
 pub fn start() -> (Server, String, Dav) {
@@ -137,6 +142,43 @@ fn conditions_hold_at_the_commit_and_a_cut_upload_changes_nothing() {
     assert_eq!([conditional.finish(), shadowed.finish()], [412, 405]);
     assert_eq!([dav.get("f").text(), dav.get("d/inner").text()], ["meanwhile", "kept"]);
     assert_eq!((plain.finish(), dav.get("f").body.len()), (204, BEGUN));
+}
+
+#[test]
+fn an_upload_that_outlasts_its_first_block_s_signature_is_refused() {
+    let server = Server::with(&Store::default(), Flavor::Ours, |it| it.arg("--signature-ttl=1"));
+    let dav = Dav::new(&server, &server.client().new_collection());
+    let mut upload = dav.begin_put("slow", &[]);
+    upload.send(Ok(vec![0xee; 48 << 20]));
+    let blocks = server.store.path().join("blocks");
+    let is_block = |file: walkdir::DirEntry| file.file_name().len() == 32;
+    eventually("a block is stored", || {
+        walkdir::WalkDir::new(&blocks).into_iter().flatten().any(is_block)
+    });
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    assert_eq!((upload.finish(), dav.get("slow").status), (408, 404));
+}
+
+/// At full size the uploads overflow the server's memory, which then packs their pieces.
+#[test]
+fn uploads_to_different_collections_share_no_block() {
+    let server = Server::start(Flavor::Ours);
+    let users = [Endpoint::clone(&server), server.new_user("guest").1];
+    let uuids = users.each_ref().map(|user| user.client().new_collection());
+    let davs = [0, 1].map(|index| Dav::as_user(&server, &users[index], &uuids[index]));
+    let uploads = in_parallel(sized(2, 24), |number| {
+        let mut upload = davs[number % 2].begin_put(&number.to_string(), &[]);
+        upload.send(Ok(vec![number as u8; 1 << 20]));
+        upload
+    });
+    uploads.into_iter().for_each(|upload| assert_eq!(upload.finish(), 201));
+    let [ours, theirs] = [0, 1].map(|index| {
+        let manifest = users[index].client().manifest(&uuids[index]);
+        HashSet::<_>::from_iter(
+            manifest.split(' ').filter_map(|word| Some(word.split_once("+A")?.0.to_owned())),
+        )
+    });
+    assert!(!ours.is_empty() && ours.is_disjoint(&theirs));
 }
 
 #[test]

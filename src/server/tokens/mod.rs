@@ -67,6 +67,7 @@ async fn renew(
     caller: Caller,
     Path(session): Path<String>,
 ) -> Result<Json<Opened>> {
+    sessions::check_id(&session)?;
     let lease_seconds = sessions::renew(&server.db, &caller, &session, None).await?.as_secs();
     // One who may no longer write to a collection must not keep its writers waiting.
     for token in Token::claimed_by(&server.db, &session).await? {
@@ -151,8 +152,9 @@ fn understand(caller: &Caller, body: &[u8]) -> Result<(Ask, Token, OwnerId)> {
 
 /// The highest epoch that the session has seen. Fails unless it lives and is the caller's.
 async fn epoch(database: &mut Session, caller: &Caller, session: &str) -> Result<i64> {
+    sessions::check_id(session)?;
     let select =
-        sql!("SELECT epoch FROM token_sessions").append(sessions::live(database, caller, session)?);
+        sql!("SELECT epoch FROM token_sessions").append(sessions::live(database, caller, session));
     database.fetch_optional(select).await?.ok_or_else(sessions::gone)?.get(0)
 }
 

@@ -24,13 +24,15 @@ pub fn gone() -> Error {
     Error::Refused(StatusCode::GONE, message.into())
 }
 
+/// The API reaches only the sessions that it opened, not those of WebDAV locks.
+pub fn check_id(id: &str) -> Result<()> {
+    if id.bytes().all(|byte| byte.is_ascii_alphanumeric()) { Ok(()) } else { Err(gone()) }
+}
+
 /// The clause that picks a session, if it is the caller's and its lease has not run out.
-pub fn live(session: &Session, caller: &Caller, id: &str) -> Result<Sql> {
-    if !id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        return Err(gone());
-    }
+pub fn live(session: &Session, caller: &Caller, id: &str) -> Sql {
     let clause = sql!(" WHERE id = ? AND user_uuid = ? AND expires_at > ", id, &caller.user_uuid);
-    Ok(clause.append(clock(session)))
+    clause.append(clock(session))
 }
 
 fn micros(lease: Duration) -> i64 {
@@ -39,6 +41,11 @@ fn micros(lease: Duration) -> i64 {
 
 pub fn new_id() -> String {
     ids::random_word(25)
+}
+
+/// One that [`check_id`] refuses.
+pub fn new_inner_id() -> String {
+    format!("{}-inner", new_id())
 }
 
 pub fn open(transaction: &mut Session, caller: &Caller, id: &str, lease: Duration) {
@@ -67,7 +74,7 @@ pub async fn renew(
         lease,
         lease
     );
-    let update = update.append(clock(&transaction)).append(live(&transaction, caller, id)?);
+    let update = update.append(clock(&transaction)).append(live(&transaction, caller, id));
     let row = transaction.fetch_optional(update.push(" RETURNING lease")).await?;
     let lease: i64 = row.ok_or_else(gone)?.get(0)?;
     transaction.commit().await?;

@@ -17,6 +17,7 @@ use crate::blocks::{self, Blocks, Content, Reader};
 use crate::manifest::{BlockId, Extent, Extents, path};
 use crate::server::blocks::MAX_INLINE_BYTES;
 use crate::server::catalog::entry::Entry;
+use crate::server::db::{SECOND, now};
 use crate::server::http::Incoming;
 use crate::server::{Error, Result, Server};
 
@@ -33,6 +34,18 @@ pub struct Upload {
     pub extents: Extents,
     /// A small block that is not in Keep, to be stored with the commit.
     pub inline: Option<(BlockId, Bytes)>,
+}
+
+impl Upload {
+    /// Garbage collection spares a block that nothing names only while its signature lasts.
+    pub fn check_fresh(&self) -> Result<()> {
+        let expiries = self.extents.iter().filter_map(|extent| extent.block.expires());
+        if expiries.min().is_some_and(|first| i64::from(first) * SECOND < now()) {
+            let message = "the upload took longer than the server's --signature-ttl";
+            return Err(Error::Refused(StatusCode::REQUEST_TIMEOUT, message.into()));
+        }
+        Ok(())
+    }
 }
 
 fn failed(error: blocks::Error) -> Error {

@@ -51,7 +51,7 @@ const INERT: [(&str, &str); 3] = [
     ("referrer-policy", "no-referrer"),
 ];
 
-pub(super) fn routes(_: &Server) -> Router<Server> {
+pub(super) fn routes() -> Router<Server> {
     let (data, batches) = (Data::default(), Batches::default());
     let handler = any(async move |State(server), caller: Result<Caller>, request| {
         let mut response =
@@ -168,7 +168,14 @@ impl Exchange {
                 server.reauthenticate(caller).await?;
             }
             let intent = view.take_intent();
-            if self.commit(&head, &view, &intent, &upload).await? {
+            if let Some(lock) = &intent.take {
+                lock.take(&server.db, caller, uuid).await?;
+            }
+            let committed = self.commit(&head, &view, &intent, &upload).await;
+            if let Some(lock) = intent.take.as_ref().filter(|_| !matches!(committed, Ok(true))) {
+                tokens::close_session(&server.db, &lock.session).await?;
+            }
+            if committed? {
                 self.change_locks(intent).await?;
                 if self.request.is("PUT") {
                     let tag = format!("\"{}\"", data::entity_tag(&upload.extents));
@@ -190,6 +197,7 @@ impl Exchange {
         if intent.update.is_empty() && !intent.writes_file {
             return Ok(true);
         }
+        upload.check_fresh()?;
         let Request { path, destination, .. } = &self.request;
         let old = view.entry(path).map(|entry| entry.meta.clone()).unwrap_or_default();
         let file = File { extents: upload.extents.clone(), meta: Meta { mtime: None, ..old } };
@@ -198,15 +206,16 @@ impl Exchange {
             update: Update { preconditions: vec![view.preconditions()], ..intent.update.clone() },
             file: intent.writes_file.then_some(file),
             block: upload.inline.clone(),
-            unless: self.unseen(head, view),
+            unless: self.unseen(head, view, intent),
         };
         self.batches.commit(&self.server, &self.caller, &head.uuid, write).await
     }
 
     /// Finds what preconditions cannot: a lock, or attributes, newer than the view.
-    fn unseen(&self, head: &Head, view: &View) -> Sql {
+    fn unseen(&self, head: &Head, view: &View, intent: &Intent) -> Sql {
         let mut newer = locks::select(&self.server.db.query(), &head.uuid, self.request.paths());
-        let seen = view.sessions_of_locks();
+        let mut seen = view.sessions_of_locks();
+        seen.extend(intent.take.as_ref().map(|lock| &*lock.session));
         if !seen.is_empty() {
             newer = newer.push(" AND session NOT IN ").append(Sql::tuple(seen));
         }
@@ -233,9 +242,6 @@ impl Exchange {
                 _ => error,
             })?;
         }
-        match intent.take {
-            Some(lock) => lock.take(db, &self.caller, &self.request.id).await,
-            None => Ok(()),
-        }
+        Ok(())
     }
 }

@@ -185,7 +185,7 @@ impl View {
 
     fn new_lock(&self, path: &DavPath) -> Lock {
         Lock {
-            session: sessions::new_id(),
+            session: sessions::new_inner_id(),
             user_uuid: self.caller.user_uuid.clone(),
             path: relative(path),
             shared: false,
