@@ -203,7 +203,10 @@ impl Backend {
         let Doubt(attempt, edits) = self.doubt.as_ref().ok_or(Error::Closed)?;
         let groups = attempt.verdicts.iter().map(|verdict| verdict.group + 1).max().unwrap_or(0);
         let (refused, is_guess) = match &mut self.claims {
-            None => (conditional::resolve(&self.replica, &attempt.key, groups).await?, false),
+            None => (
+                conditional::resolve(&self.replica, &attempt.key, groups).await?,
+                conditional::may_be_forgotten(&attempt.key),
+            ),
             Some(claims) => {
                 let after: Option<Dir> = edits.as_ref().map(|edits| edits.after.clone());
                 match claims.resolve(&attempt.key, after).await? {

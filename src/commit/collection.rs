@@ -13,6 +13,7 @@ use super::journal::{Journal, replay_abandoned};
 use super::plan::Memory;
 use super::queue::{Barrier, Queue, Ticket, Urgency};
 use super::replica::{Kind, Observer, Replica};
+use super::signatures;
 use super::worker::Inheritance;
 use crate::arvados::Placement;
 use crate::blocks::{Content, Part};
@@ -101,7 +102,7 @@ impl Collection {
 
     /// Fetches new signatures for the tree, and for what its observer holds open.
     pub async fn renew(&self) -> Result<(), Error> {
-        self.replica.renew().await
+        signatures::renew(&self.replica).await
     }
 
     pub fn observe(&self, observer: Weak<dyn Observer>) {

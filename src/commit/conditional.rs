@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Error;
 use super::plan::Plan;
-use super::replica::Replica;
+use super::replica::{Replica, now_seconds};
 use crate::arvados::Resend;
 use crate::blocks::Packed;
 use crate::manifest::{self, DeltaReader, Dir, Update};
@@ -58,8 +58,15 @@ struct Reply {
     changes: String,
 }
 
+/// It starts with the time, in eight hex digits.
 pub(super) fn new_key() -> String {
-    format!("{:032x}", rand::random::<u128>())
+    format!("{:08x}{:024x}", now_seconds(), rand::random::<u128>() >> 32)
+}
+
+/// A server remembers keys for 30 days.
+pub(super) fn may_be_forgotten(key: &str) -> bool {
+    let made = key.get(..8).and_then(|time| i64::from_str_radix(time, 16).ok());
+    made.is_none_or(|made| now_seconds() - made > 29 * 24 * 3600)
 }
 
 /// Returns the groups that the server refused.

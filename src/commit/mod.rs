@@ -18,6 +18,7 @@ mod plan;
 mod queue;
 mod repack;
 mod replica;
+mod signatures;
 mod stock;
 mod turn;
 mod worker;

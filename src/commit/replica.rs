@@ -1,6 +1,5 @@
 //! This process's copy of one collection's tree, and how it keeps up with the server.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -15,8 +14,8 @@ use super::Error;
 use super::context::Context;
 use super::stock;
 use crate::arvados::{Method, Placement, Resend};
-use crate::blocks::{Content, Part};
-use crate::manifest::{self, DeltaReader, Difference, Dir, Extent, Locator};
+use crate::blocks::Content;
+use crate::manifest::{self, DeltaReader, Difference, Dir};
 
 /// Whoever shows a collection to programs.
 pub trait Observer: Send + Sync {
@@ -87,7 +86,11 @@ pub(super) struct Notice {
     pub hash: Option<String>,
 }
 
-fn now_seconds() -> i64 {
+fn half_life_from_now(context: &Context) -> i64 {
+    now_seconds() + context.api.cluster().signature_ttl.as_secs() as i64 / 2
+}
+
+pub(super) fn now_seconds() -> i64 {
     manifest::now_nanos() / 1_000_000_000
 }
 
@@ -102,6 +105,7 @@ impl Replica {
         if kind == Kind::Scratch {
             known.tree = Some(Dir::default());
             known.default_mtime = manifest::now_nanos();
+            known.renew_at = Some(half_life_from_now(&context));
         }
         Arc::new(Self {
             context,
@@ -184,7 +188,7 @@ impl Replica {
             && known.tree.take().is_some()
     }
 
-    fn open_contents(&self) -> Vec<Content> {
+    pub fn open_contents(&self) -> Vec<Content> {
         self.observers().iter().flat_map(|observer| observer.open_contents()).collect()
     }
 
@@ -239,44 +243,13 @@ impl Replica {
         if self.kind == Kind::Mutable { self.fetch(Instant::now(), false).await } else { Ok(()) }
     }
 
-    /// Fetches the whole tree again for its signatures, and hands them on to open files.
-    pub async fn renew(&self) -> Result<(), Error> {
-        if self.kind == Kind::Scratch {
-            return Ok(());
+    /// Fetches the whole tree again, with new signatures.
+    pub async fn reload(&self) -> Result<(), Error> {
+        if self.kind != Kind::Scratch {
+            return self.fetch(Instant::now(), true).await;
         }
-        self.fetch(Instant::now(), true).await?;
-        let (mut fresh, open) = (HashMap::new(), self.open_contents());
-        self.loaded().await?.for_each_file(&mut |file| {
-            fresh.extend(
-                file.extents.iter().map(|extent| (extent.block.id(), extent.block.clone())),
-            );
-        });
-        for part in open.iter().flat_map(Content::parts) {
-            let Part::Stored(Extent { block, .. }) = part else { continue };
-            if !fresh.contains_key(&block.id())
-                && let Some(stored) = self.store_again_if_old(&block).await
-            {
-                fresh.insert(block.id(), stored);
-            }
-            fresh.get(&block.id()).inspect(|fresh| block.renew(fresh));
-        }
+        self.known.lock().renew_at = Some(half_life_from_now(&self.context));
         Ok(())
-    }
-
-    /// A block that the collection does not name, yet or any more, gets a new signature only by being
-    /// stored again. Renewals come at half of a signature's life, and it must outlast the next.
-    async fn store_again_if_old(&self, block: &Arc<Locator>) -> Option<Arc<Locator>> {
-        let life = self.context.api.cluster().signature_ttl.as_secs() as i64;
-        let left = i64::from(block.expires()?) - now_seconds();
-        if left > life * 3 / 4 || self.kind != Kind::Mutable || !self.context.options.writable {
-            return None;
-        }
-        let whole = [Extent { block: block.clone(), offset: 0, len: block.id().size }];
-        let stored = async {
-            Ok::<_, Error>(self.context.blocks.rewrite(&whole, &self.placement().await?).await?)
-        };
-        let warn = |error: &Error| tracing::warn!("cannot renew a block of an open file: {error}");
-        Some(stored.await.inspect_err(warn).ok()?.pop()?.block)
     }
 
     /// Whether a renewal is due. If that one fails, the next is due a little later.

@@ -4,60 +4,18 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use bytes::Bytes;
 use fuser::*;
 
+use super::arguments::{caller, lock_mode, nanos, open_flags, owned};
 use super::dispatch::Dispatcher;
 use super::reply::{self, Reply};
-use crate::fs::{
-    self, Access, Allocate, Caching, Caller, Error, Fs, Lock, LockKind, Opened, RenameMode,
-    SetXattr,
-};
-use crate::{manifest, tokens};
+use crate::fs::{self, Allocate, Caching, Error, Fs, Lock, LockKind, Opened, RenameMode, SetXattr};
+use crate::tokens;
 
 pub(super) struct Adapter(pub Dispatcher);
-
-fn caller(request: &Request) -> Caller {
-    Caller { is_root: request.uid() == Some(0), pid: request.pid() }
-}
-
-fn owned(name: &OsStr) -> smallvec::SmallVec<[u8; 48]> {
-    name.as_bytes().into()
-}
-
-fn open_flags(flags: OpenFlags) -> fs::OpenFlags {
-    let access = match flags.acc_mode() {
-        OpenAccMode::O_RDONLY => Access::Read,
-        OpenAccMode::O_WRONLY => Access::Write,
-        OpenAccMode::O_RDWR => Access::ReadWrite,
-    };
-    let has = |flag| flags.0 & flag != 0;
-    fs::OpenFlags {
-        access,
-        append: has(libc::O_APPEND),
-        truncate: has(libc::O_TRUNC),
-        exclusive: has(libc::O_EXCL),
-    }
-}
-
-/// Times outside the years 1678 to 2261 become the nearest that fits.
-fn nanos(time: TimeOrNow) -> i64 {
-    let TimeOrNow::SpecificTime(time) = time else { return manifest::now_nanos() };
-    match time.duration_since(SystemTime::UNIX_EPOCH) {
-        Ok(since) => since.as_nanos().try_into().unwrap_or(i64::MAX),
-        Err(before) => -before.duration().as_nanos().try_into().unwrap_or(i64::MAX),
-    }
-}
-
-fn lock_mode(kind: LockType) -> Option<tokens::Mode> {
-    match kind {
-        LockType::Read => Some(tokens::Mode::Shared),
-        LockType::Write => Some(tokens::Mode::Exclusive),
-        LockType::Unlock => None,
-    }
-}
 
 impl Adapter {
     fn now<R: Reply>(

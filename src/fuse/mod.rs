@@ -1,6 +1,7 @@
 //! The kernel's side of a mount: its calls into [`crate::fs`], errors into errno, and notifications.
 
 mod adapter;
+mod arguments;
 mod dispatch;
 mod errno;
 mod notify;
