@@ -225,15 +225,20 @@ impl Backend {
         claims.map(|claims| std::mem::take(claims.undone())).unwrap_or_default()
     }
 
+    /// Until then, what is stored may yet turn out to be undone.
+    pub fn watched_until(&self) -> Option<Instant> {
+        self.claims.as_ref()?.watched_until()
+    }
+
     /// When [`Self::tidy`] will have something to do. A receipt stays while we need to see it.
     pub fn tidy_at(&self) -> Option<Instant> {
         self.claims.as_ref().filter(|_| self.doubt.is_none())?.tidy_at()
     }
 
     /// Removes our claims and receipts, and those of dead mounts.
-    pub async fn tidy(&mut self, fully: bool) -> Result<(), Error> {
+    pub async fn tidy(&mut self) -> Result<(), Error> {
         match &mut self.claims {
-            Some(claims) if self.doubt.is_none() => claims.tidy(fully).await,
+            Some(claims) if self.doubt.is_none() => claims.tidy().await,
             _ => Ok(()),
         }
     }

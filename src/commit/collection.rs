@@ -9,6 +9,7 @@ use tokio::sync::OnceCell;
 use super::Error;
 use super::change::{Change, Lineage};
 use super::conflict::save_locally;
+use super::copies;
 use super::journal::{Journal, replay_abandoned};
 use super::plan::Memory;
 use super::queue::{Barrier, Queue, Ticket, Urgency};
@@ -16,7 +17,7 @@ use super::replica::{Kind, Observer, Replica};
 use super::signatures;
 use super::worker::Inheritance;
 use crate::arvados::Placement;
-use crate::blocks::{Content, Part};
+use crate::blocks::Content;
 use crate::manifest::{self, Dir};
 
 pub struct Collection {
@@ -152,32 +153,14 @@ impl Collection {
     ) -> Result<Ticket, Error> {
         let queue = self.queue().await?;
         if let Change::Write { content, .. } | Change::Append { tail: content, .. } = &mut change {
-            self.localize(content).await?;
+            copies::localize(&self.replica, content).await?;
         }
         queue.submit(lineage, change, urgency).await
     }
 
-    /// A manifest cannot name a block by another cluster's signature, so such blocks are copied.
-    async fn localize(&self, content: &mut Content) -> Result<(), Error> {
-        let is_remote = |part: &Part| matches!(part, Part::Stored(extent) if extent.block.signature().is_none() && extent.block.expires().is_some());
-        let mut parts: Vec<_> = content.parts().into_iter().collect();
-        if !parts.iter().any(is_remote) {
-            return Ok(());
-        }
-        let placement = self.placement().await?;
-        for part in parts.iter_mut().filter(|part| is_remote(part)) {
-            if let Part::Stored(extent) = part {
-                let copies = self
-                    .replica
-                    .context
-                    .blocks
-                    .rewrite(std::slice::from_ref(extent), &placement)
-                    .await?;
-                *extent = copies.into_iter().next().ok_or(Error::Closed)?;
-            }
-        }
-        *content = parts.into_iter().collect();
-        Ok(())
+    /// The same bytes in fewer extents, if many commits have left many short ones in a row.
+    pub async fn defragment(&self, content: Content) -> Content {
+        copies::defragment(&self.replica, content).await
     }
 
     /// Starts the queue's worker, which also clears what dead mounts left on stock.

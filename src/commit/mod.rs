@@ -12,6 +12,7 @@ mod collections;
 mod conditional;
 mod conflict;
 mod context;
+mod copies;
 mod error;
 mod journal;
 mod plan;

@@ -37,6 +37,15 @@ struct Pending {
     reply: Option<Reply>,
 }
 
+struct Waiter {
+    barrier: Barrier,
+    reply: Reply,
+    /// The number of the last change that it waits for.
+    last: Option<u64>,
+    /// Set once those are stored: when they will be known to stay.
+    passes_at: Option<Instant>,
+}
+
 pub(super) struct Worker {
     replica: Arc<Replica>,
     memory: Arc<Memory>,
@@ -45,8 +54,7 @@ pub(super) struct Worker {
     repacker: Repacker,
     /// In the order of their numbers.
     pending: VecDeque<Pending>,
-    /// Each with the number of the last change that it waits for.
-    barriers: Vec<(Option<u64>, Barrier, Reply)>,
+    barriers: Vec<Waiter>,
     /// When the pending changes go, if nobody asks for them sooner.
     due_at: Option<Instant>,
     gathered_bytes: u64,
@@ -108,6 +116,8 @@ impl Worker {
                 .chain(self.due_at)
                 .min()
                 .map(|at| at.max(self.resting_until.unwrap_or(at)));
+            let wake_at =
+                self.barriers.iter().filter_map(|waiter| waiter.passes_at).chain(wake_at).min();
             tokio::select! {
                 biased;
                 message = inbox.recv() => match message {
@@ -141,11 +151,8 @@ impl Worker {
                 self.due_at = Some(self.due_at.map_or(due, |earlier| earlier.min(due)));
             }
             Message::Barrier(barrier, reply) => {
-                self.barriers.push((
-                    self.pending.back().map(|last| last.queued.number),
-                    barrier,
-                    reply,
-                ));
+                let last = self.pending.back().map(|last| last.queued.number);
+                self.barriers.push(Waiter { barrier, reply, last, passes_at: None });
                 self.resting_until = None;
                 self.due_at = self.pending.front().map(|_| now);
             }
@@ -167,6 +174,10 @@ impl Worker {
         for queued in undone.into_iter().rev() {
             self.pending.push_front(Pending { queued, urgency: Urgency::Deferred, reply: None });
         }
+        for waiter in &mut self.barriers {
+            (waiter.last, waiter.passes_at) =
+                (self.pending.back().map(|last| last.queued.number), None);
+        }
         self.due_at = Some(Instant::now());
         true
     }
@@ -176,25 +187,27 @@ impl Worker {
     }
 
     async fn pass_barriers(&mut self) {
-        let first = self.pending.front().map(|first| first.queued.number);
-        let is_passed = |(last, ..): &mut (Option<u64>, _, _)| first.is_none() || *last < first;
-        let passed: Vec<_> = self.barriers.extract_if(.., is_passed).collect();
-        if passed.is_empty() {
+        let (first, now) = (self.pending.front().map(|first| first.queued.number), Instant::now());
+        for waiter in
+            self.barriers.iter_mut().filter(|waiter| first.is_none() || waiter.last < first)
+        {
+            waiter.passes_at.get_or_insert(self.backend.watched_until().unwrap_or(now));
+        }
+        let passes = |waiter: &Waiter| waiter.passes_at.is_some_and(|at| at <= now);
+        if !self.barriers.iter().any(passes) {
             return;
         }
-        let settles = passed.iter().any(|(_, barrier, _)| *barrier == Barrier::Settled);
         let tidied = self.tidy().await;
         if self.requeue_undone() {
-            let last = self.pending.back().map(|last| last.queued.number);
-            return self
-                .barriers
-                .extend(passed.into_iter().map(|(_, barrier, reply)| (last, barrier, reply)));
+            return;
         }
+        let passed: Vec<_> = self.barriers.extract_if(.., |waiter| passes(waiter)).collect();
+        let settles = passed.iter().any(|waiter| waiter.barrier == Barrier::Settled);
         if settles && tidied.is_ok() && !self.backend.has_doubt() {
             self.repacker.finish(&self.backend).await;
         }
         let dropped = self.dropped.take_if(|_| settles);
-        for (_, barrier, reply) in passed {
+        for Waiter { barrier, reply, .. } in passed {
             let dropped = dropped.clone().filter(|_| barrier == Barrier::Settled);
             let _ = reply.send(dropped.map_or_else(|| tidied.clone(), Err));
         }
@@ -205,7 +218,7 @@ impl Worker {
         loop {
             let step = match self.backend.has_doubt() && self.backend.is_stock() {
                 true => self.attempt(0).await.map(|_| false),
-                false => self.backend.tidy(true).await.map(|()| true),
+                false => self.backend.tidy().await.map(|()| true),
             };
             match step {
                 Ok(true) => return Ok(()),
@@ -224,12 +237,10 @@ impl Worker {
         if is_idle
             && !self.is_due()
             && self.backend.tidy_at().is_some_and(|at| at <= Instant::now())
-            && let Err(error) = self.backend.tidy(false).await
+            && let Err(error) = self.backend.tidy().await
         {
             tracing::warn!("cannot clean up in {} yet: {error}", self.replica.id);
-            // Whoever may not write here is not the one to clean up.
-            let rest = if error.status() == Some(403) { REST * 200 } else { REST };
-            self.resting_until = Some(Instant::now() + rest);
+            self.resting_until = Some(Instant::now() + REST);
         }
         self.repacker.step(&self.backend).await;
     }
@@ -431,7 +442,7 @@ impl Worker {
         if !self.pending.is_empty() {
             self.replica.context.note_error(error.to_string());
         }
-        for (.., reply) in self.barriers.drain(..) {
+        for Waiter { reply, .. } in self.barriers.drain(..) {
             let _ = reply.send(Err(error.clone()));
         }
         self.resting_until = Some(Instant::now() + REST);

@@ -9,7 +9,7 @@ use super::inodes::{Body, Id, Inodes};
 use super::locks::Locks;
 use crate::arvados::Placement;
 use crate::blocks::{Content, Draft, Reader};
-use crate::commit::{self, Lineage};
+use crate::commit::{self, Change, Lineage};
 use crate::manifest::{self, Extents, File, Meta};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub(super) struct Handle {
     /// Its writes pass the kernel's page cache by.
     pub is_direct: bool,
     pub reader: Arc<Reader>,
+    /// Bytes were given up while it was open. Every close says so, until an `fsync` has.
+    pub failure: Option<commit::Error>,
 }
 
 /// What the next commit has to say. Each includes those before it.
@@ -66,6 +68,8 @@ pub(super) struct Active {
     pub deferred: Option<Outcome>,
     /// Why the last commit failed, if the writer was told and has not written since.
     pub reported: Option<commit::Error>,
+    /// A rewrite that may or may not be stored. Sent again, it settles what the next one's base is.
+    pub in_doubt: Option<Change>,
     pub is_being_compared: bool,
     /// The process that was last told to look the name up again.
     pub told_stale: Option<u32>,
@@ -91,6 +95,7 @@ impl Active {
             turn: Arc::default(),
             deferred: None,
             reported: None,
+            in_doubt: None,
             is_being_compared: false,
             told_stale: None,
             locks: Locks::default(),

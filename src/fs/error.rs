@@ -35,6 +35,8 @@ pub enum Error {
     CrossDevice,
     #[error("the file was replaced by another writer")]
     Stale,
+    #[error("another writer changed the file, and --on-conflict is reject")]
+    Clash,
     #[error("not an open file")]
     BadHandle,
     #[error("no such attribute")]
@@ -58,7 +60,7 @@ impl From<commit::Error> for Error {
             commit::Error::Refused(Refusal::NotFound) => Self::NotFound,
             commit::Error::Refused(Refusal::NotEmpty) => Self::NotEmpty,
             commit::Error::Refused(Refusal::NotADirectory) => Self::NotADirectory,
-            commit::Error::Refused(Refusal::Clash) => Self::Stale,
+            commit::Error::Refused(Refusal::Clash) => Self::Clash,
             commit::Error::Immutable => Self::ReadOnly,
             error => Self::Store(error),
         }

@@ -100,6 +100,13 @@ pub(super) enum Role {
     View(Arc<dyn View>),
 }
 
+impl Directory {
+    /// For a name that this mount has removed, or given to something else.
+    pub fn forget_redirects(&mut self, name: &str) {
+        self.redirects.retain(|lost, (own, _)| lost != name && own != name);
+    }
+}
+
 impl Role {
     /// The address of the collection or view, which says whether two entries are the same.
     fn identity(&self) -> Option<usize> {

@@ -139,6 +139,7 @@ impl Fs {
         let turn =
             self.with(|inodes| inodes.file(inodes.id(ino)?).map(|file| file.turn.clone()))?;
         let has_stale_pages = {
+            let _not_frozen = volume.paths.read().await;
             let _no_commit = turn.lock().await;
             volume.collection.refresh().await?;
             self.with(|inodes| {

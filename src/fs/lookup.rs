@@ -38,7 +38,8 @@ impl Inodes {
             .dir(dir)
             .ok()?
             .redirects
-            .remove(name)
+            .get(name)
+            .cloned()
             .filter(|(_, at)| at.elapsed() < FOLLOWS_WITHIN);
         let winner = self.find(dir, name);
         let own = redirect

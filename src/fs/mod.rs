@@ -26,6 +26,7 @@ pub mod views;
 mod volume;
 
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -48,6 +49,9 @@ pub use status::{Calls, Space, Status};
 pub use view::{Entry, View};
 
 use crate::commit::Collections;
+
+/// A call that has taken this long may be answered with EINTR while its work goes on.
+pub const INTERRUPTIBLE_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {

@@ -106,6 +106,7 @@ impl Fs {
                 return Err(Error::Exists);
             }
             let id = inodes.insert(Some(dir), &stored_name, is_symlink, body);
+            inodes.dir(dir)?.forget_redirects(&stored_name);
             until_stored.pin(inodes, id);
             for_caller.pin(inodes, id);
             Ok((
@@ -201,8 +202,8 @@ impl Fs {
 
     pub async fn unlink(&self, caller: Caller, parent: Ino, name: &[u8]) -> Result<(), Error> {
         let name = self.options.decode(name)?;
-        let (volume, _paths) = self.volume_to_change(parent).await?;
         let mut hold = Hold::new(self);
+        let (volume, _paths) = self.volume_to_change(parent).await?;
         let (id, turn) = self.with(|inodes| {
             let id = inodes.find_to_remove(caller, inodes.id(parent)?, &name)?;
             hold.pin(inodes, id);
@@ -233,8 +234,8 @@ impl Fs {
             }
             return view.remove_dir(&name).await;
         }
-        let (volume, _paths) = self.volume_to_change(parent).await?;
         let mut hold = Hold::new(self);
+        let (volume, _paths) = self.volume_to_change(parent).await?;
         let (id, path) = self.with(|inodes| {
             let id = inodes.find_to_remove(caller, inodes.id(parent)?, &name)?;
             inodes.check_empty(id)?;

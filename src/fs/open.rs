@@ -155,6 +155,7 @@ impl Fs {
             appends: flags.append,
             is_direct,
             reader,
+            failure: None,
         });
         file.placement = placement.or(file.placement.take());
         let caching = match is_direct {
@@ -227,7 +228,9 @@ impl Fs {
             let id = inodes.id(ino).ok()?;
             let file = inodes.file(id).ok()?;
             file.handles.retain(|other| other.number != handle);
-            let is_unsaved = file.has_unsaved() && !file.has_writers();
+            // The commit of an interrupted close may be under way, and fail yet.
+            let is_unsaved =
+                !file.has_writers() && (file.has_unsaved() || file.turn.try_lock().is_err());
             if is_unsaved {
                 hold.pin(inodes, id)
             } else {

@@ -62,6 +62,7 @@ impl Move {
         hold.hide(inodes, self.source);
         match self.target {
             Some(target) if self.mode == RenameMode::Exchange => {
+                hold.hide(inodes, target);
                 inodes.attach(
                     target,
                     old_parent,
@@ -73,6 +74,7 @@ impl Move {
         }
         inodes.attach(self.source, self.new_parent, self.new_name.clone());
         inodes[self.source].times().ctime = Some(manifest::now_nanos());
+        let _ = inodes.dir(self.new_parent).map(|dir| dir.forget_redirects(&self.new_name));
         inodes.touch(old_parent);
         inodes.touch(self.new_parent);
         // The kernel keeps the numbers of moved directories, aliases and all.
@@ -88,14 +90,19 @@ impl Move {
 /// While it lives, inodes are reconciled with the tree as it was before a directory moved.
 struct Frozen<'a>(&'a Fs, Arc<Volume>);
 
+impl Frozen<'_> {
+    fn thaw(&self, inodes: &mut Inodes) {
+        let before = self.1.frozen.lock().take();
+        if let (Some(before), Some(now), Some(root)) = (before, self.1.tree(), self.1.root(inodes))
+        {
+            inodes.follow(root, &before.diff(&now));
+        }
+    }
+}
+
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
-        self.0.with(|inodes| {
-            let before = self.1.frozen.lock().take()?;
-            let differences = before.diff(&self.1.tree()?);
-            inodes.follow(self.1.root(inodes)?, &differences);
-            Some(())
-        });
+        self.0.with(|inodes| self.thaw(inodes));
     }
 }
 
@@ -140,6 +147,9 @@ impl Fs {
         })?;
         match planned.target == Some(planned.source) {
             true => Ok(()),
+            false if mode == RenameMode::Exchange && !planned.stays_within() => {
+                Err(Error::CrossDevice)
+            }
             false if moves_paths => self.move_alone(&planned, hold).await,
             false => self.move_file(&planned, hold).await,
         }
@@ -198,8 +208,8 @@ impl Fs {
             check_room(&planned.to, &to, &from)?;
         }
         let changes = match (planned.mode, planned.stays_within()) {
-            (RenameMode::Exchange, true) => self.with(|inodes| exchange(planned, inodes)),
-            (RenameMode::Exchange, false) => return Err(Error::CrossDevice),
+            (RenameMode::Exchange, _) => self.with(|inodes| exchange(planned, inodes)),
+
             (_, true) => vec![Change::RenameDir { from, to, exclusive: planned.is_exclusive() }],
             (_, false) => {
                 let moved =
@@ -222,8 +232,10 @@ impl Fs {
             Err(Error::NotEmpty) if !planned.stays_within() => {}
             result => result?,
         }
-        self.with(|inodes| planned.apply(inodes, &mut hold));
-        drop(frozen);
+        self.with(|inodes| {
+            planned.apply(inodes, &mut hold);
+            frozen.iter().for_each(|frozen| frozen.thaw(inodes));
+        });
         drop(hold);
         Ok(())
     }

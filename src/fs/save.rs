@@ -35,7 +35,7 @@ impl Fs {
             inodes.file(inodes.id(ino)?)?.handle(handle).map(|handle| handle.access)
         });
         let saved = if matches!(access, Ok(Access::Write | Access::ReadWrite)) {
-            self.save_now(ino).await
+            self.save_for_writer(ino, handle, false).await
         } else {
             Ok(())
         };
@@ -45,8 +45,36 @@ impl Fs {
         saved.and(released)
     }
 
+    pub async fn fsync(&self, ino: Ino, handle: u64) -> Result<(), Error> {
+        self.save_for_writer(ino, handle, true).await?;
+        self.sync(ino).await
+    }
+
+    /// Commits a file for a caller who hears the result, and also tells it of bytes that were given up
+    /// during another's call.
+    async fn save_for_writer(
+        &self,
+        ino: Ino,
+        handle: u64,
+        clears_failure: bool,
+    ) -> Result<(), Error> {
+        let saved = self.save_now(ino).await;
+        let failure = self.with(|inodes| {
+            let id = inodes.id(ino).ok()?;
+            let file = inodes.file(id).ok()?;
+            if let Err(Error::Store(error)) = &saved
+                && file.has_unsaved()
+            {
+                file.reported = Some(error.clone());
+            }
+            let failure = &mut file.handles.iter_mut().find(|open| open.number == handle)?.failure;
+            if clears_failure { failure.take() } else { failure.clone() }
+        });
+        saved.and(failure.map_or(Ok(()), |error| Err(error.into())))
+    }
+
     /// Returns once a file, or all that was done in a directory, is stored.
-    pub async fn sync(&self, ino: Ino) -> Result<(), Error> {
+    pub(super) async fn sync(&self, ino: Ino) -> Result<(), Error> {
         self.save_now(ino).await?;
         let (volume, deferred) = self.with(|inodes| {
             let id = inodes.id(ino)?;
@@ -92,16 +120,22 @@ impl Fs {
 
     /// The caller has pinned the file, and holds its turn and the volume's paths.
     pub(super) async fn save_in_turn(&self, volume: &Volume, id: Id) -> Result<(), Error> {
+        self.settle_doubt(volume, id).await?;
         let mut hold = Hold::new(self);
         let snapshot = self.with(|inodes| {
             hold.pin(inodes, id);
             self.snapshot(inodes, id)
         });
-        let Some(Snapshot { lineage, path, content, unsaved, patch, change }) = snapshot else {
+        let Some(Snapshot { lineage, path, mut content, unsaved, patch, mut change }) = snapshot
+        else {
             return Ok(());
         };
+        if let Change::Write { content: written, .. } = &mut change {
+            content = volume.collection.defragment(content).await;
+            written.clone_from(&content);
+        }
         let submitted = match self.upload_if_large(volume, &change).await {
-            Ok(()) => volume.submit(lineage, change).await,
+            Ok(()) => volume.submit(lineage, change.clone()).await,
             Err(error) => Err(error),
         };
         // Trying again cannot end a clash, and might make an append twice.
@@ -118,15 +152,19 @@ impl Fs {
                     (file.saved_len, file.base, file.seen) =
                         (content.len(), Some(content.clone()), None)
                 }
-                Err(_) if is_final => {
+                Err(error) if is_final => {
+                    let writers =
+                        file.handles.iter_mut().filter(|handle| handle.access != Access::Read);
+                    writers.for_each(|handle| handle.failure = Some(error.clone()));
                     file.saved_len = content.len();
                     inodes.supersede(id);
                 }
                 Err(error) => {
                     let later = std::mem::replace(&mut file.patch, patch);
                     file.patch.apply(&later);
-                    file.reported =
-                        Some(error.clone()).filter(|_| file.unsaved == Unsaved::Nothing);
+                    let is_rewrite = unsaved == Unsaved::Rewritten;
+                    file.in_doubt = Some(change)
+                        .filter(|_| is_rewrite && matches!(error, commit::Error::InDoubt(_)));
                     file.unsaved = file.unsaved.max(unsaved);
                 }
             }
@@ -137,6 +175,28 @@ impl Fs {
         }
         hold.until(submitted?);
         Ok(())
+    }
+
+    async fn settle_doubt(&self, volume: &Volume, id: Id) -> Result<(), Error> {
+        let doubted = self.with(|inodes| {
+            let path = inodes.path(id);
+            let file = inodes.file(id).ok()?;
+            Some((file.lineage, file.in_doubt.clone().filter(|change| change.ends().0 == path)?))
+        });
+        let Some((lineage, change)) = doubted else { return Ok(()) };
+        let content = change.content().cloned();
+        let is_stored = match volume.collection.commit(lineage, change).await {
+            Err(commit::Error::Refused(_)) => false,
+            result => result.map(|()| true)?,
+        };
+        self.with(|inodes| {
+            let file = inodes.file(id)?;
+            file.in_doubt = None;
+            if is_stored {
+                (file.base, file.seen) = (content, None);
+            }
+            Ok(())
+        })
     }
 
     fn snapshot(&self, inodes: &mut Inodes, id: Id) -> Option<Snapshot> {
@@ -237,10 +297,11 @@ impl Fs {
                 self.save_for_good(ino).await;
                 return Ok(());
             }
-            // Its writer knows, and the release that follows deals with it.
-            let has_failed = self
-                .with(|inodes| inodes.file(inodes.id(ino).ok()?).ok()?.reported.clone())
-                .is_some();
+            // Its close has failed, and its release is dealing with it.
+            let has_failed = self.with(|inodes| {
+                let file = inodes.file(inodes.id(ino).ok()?).ok()?;
+                Some(file.reported.is_some() && !file.has_writers())
+            }) == Some(true);
             if has_failed { Ok(()) } else { self.save_now(ino).await }
         });
         join_all(saves).await.into_iter().collect()

@@ -1,13 +1,14 @@
 //! A collection as one mount shows it, and the way in which changes to it are made.
 
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::inodes::{Body, Id, Inodes};
-use super::{Error, Fs, Ino};
+use super::{Error, Fs, INTERRUPTIBLE_AFTER, Ino};
 use crate::blocks::Content;
 use crate::commit::{self, Change, Collection, Lineage, Observer, Ticket};
 use crate::manifest::{Difference, Dir, Name};
@@ -41,10 +42,12 @@ impl Volume {
 
     /// Takes in others' changes before a write. Deferred writes go on while the server is away.
     pub async fn refresh_to_write(&self) -> Result<(), Error> {
-        if !self.collection.defers() {
-            return Ok(self.collection.refresh().await?);
+        match self.collection.defers() {
+            true => self.collection.refresh_if_answering().await,
+            false => self.collection.refresh().await?,
         }
-        self.collection.refresh_if_answering().await;
+        // A tree that is frozen does not show them.
+        drop(self.paths.read().await);
         Ok(())
     }
 
@@ -91,11 +94,12 @@ pub(super) struct Hold {
     fs: Arc<Fs>,
     pinned: Vec<Id>,
     hidden: Vec<(Id, Name)>,
+    since: Instant,
 }
 
 impl Hold {
     pub fn new(fs: &Fs) -> Self {
-        Self { fs: fs.arc(), pinned: Vec::new(), hidden: Vec::new() }
+        Self { fs: fs.arc(), pinned: Vec::new(), hidden: Vec::new(), since: Instant::now() }
     }
 
     pub fn pin(&mut self, inodes: &mut Inodes, id: Id) {
@@ -104,12 +108,19 @@ impl Hold {
         self.pinned.push(id);
     }
 
-    /// Hides what the tree has at an inode's present name.
+    /// Hides what the tree has at the name that an inode is about to leave.
     pub fn hide(&mut self, inodes: &mut Inodes, id: Id) {
+        // The kernel sees to the path by which the call came, if it is still waiting for it.
+        let has_other_paths =
+            inodes[id].parent.is_some_and(|parent| inodes.inos(parent).count() > 1);
+        if has_other_paths || self.since.elapsed() > INTERRUPTIBLE_AFTER / 2 {
+            inodes.outdate_name(id);
+        }
         let name = inodes[id].name.clone();
         if let Some(parent) = inodes[id].parent
             && let Ok(dir) = inodes.dir(parent)
         {
+            dir.forget_redirects(&name);
             *dir.hidden.entry(name.clone()).or_default() += 1;
             self.hidden.push((parent, name));
         }
@@ -128,9 +139,9 @@ impl Hold {
             let task = fs.runtime.spawn(async move {
                 let outcome =
                     futures::future::try_join_all(tickets.into_iter().map(Ticket::outcome)).await;
-                futures::future::OptionFuture::from(earlier).await;
+                let earlier = futures::future::OptionFuture::from(earlier).await;
                 drop(self);
-                outcome.map(drop)
+                earlier.unwrap_or(Ok(())).and(outcome.map(drop))
             });
             if let Some(file) = file {
                 file.deferred = Some(

@@ -383,8 +383,15 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.0.run("fsync", request, reply, |fs| async move { fs.sync(ino.0).await });
+    fn fsync(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.0.run("fsync", request, reply, |fs| async move { fs.fsync(ino.0, handle.0).await });
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fuser::{Errno, Request, RequestId};
 use futures::FutureExt;
@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::errno::errno;
 use super::reply::{Loan, Reply};
-use crate::fs::{Error, Fs};
+use crate::fs::{Error, Fs, INTERRUPTIBLE_AFTER};
 
 #[derive(Clone)]
 pub(super) struct Dispatcher {
@@ -101,8 +101,12 @@ impl Dispatcher {
                 None => {
                     // The work goes on: an update that was sent is never cancelled.
                     reply.fail(Errno::EINTR);
-                    if let Ok(Ok(value)) = call.await {
-                        this.take_back(R::loan(&value)).await;
+                    match call.await {
+                        Ok(Ok(value)) => this.take_back(R::loan(&value)).await,
+                        Ok(Err(error)) => {
+                            tracing::warn!("{name} failed after it was interrupted: {error}")
+                        }
+                        Err(_panic) => {}
                     }
                 }
             }
@@ -145,10 +149,9 @@ impl Dispatcher {
 /// Programs do not expect EINTR from file calls, and runtimes such as Go's signal themselves all the
 /// time. So a call gives way only to a signal that asks its caller to stop, and only if it is slow.
 async fn caller_gives_up(signalled: &CancellationToken, pid: u32) {
-    const CHECK_EVERY: Duration = Duration::from_millis(500);
     signalled.cancelled().await;
     loop {
-        tokio::time::sleep(CHECK_EVERY).await;
+        tokio::time::sleep(INTERRUPTIBLE_AFTER).await;
         if is_asked_to_stop(pid) {
             return;
         }

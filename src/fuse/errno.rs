@@ -21,7 +21,9 @@ pub(super) fn errno(fs: &Fs, call: &str, error: &Error) -> Errno {
         Error::NameTooLong => libc::ENAMETOOLONG,
         Error::TooLarge => libc::EFBIG,
         Error::CrossDevice => libc::EXDEV,
-        Error::Stale => libc::ESTALE,
+        // After ESTALE the kernel repeats a call by path, which would then overwrite the winner.
+        Error::Clash if matches!(call, "rename" | "setattr") => libc::EBUSY,
+        Error::Stale | Error::Clash => libc::ESTALE,
         Error::BadHandle => libc::EBADF,
         Error::NoAttribute => libc::ENODATA,
         Error::AttributesFull => libc::ENOSPC,

@@ -77,7 +77,8 @@ fn pjdfstest_fails_only_what_a_collection_cannot_hold(flavor: Flavor) {
         let cases = report.stdout.lines().filter_map(move |line| line.strip_suffix(result));
         cases.map(str::trim_end)
     };
-    let is_excepted = |case: &&str| EXCEPTIONS.concat().iter().any(|part| format!("::{case}").contains(part));
+    let is_excepted =
+        |case: &&str| EXCEPTIONS.concat().iter().any(|part| format!("::{case}").contains(part));
     let failed: Vec<_> = with_result(" FAILED").filter(|case| !is_excepted(case)).collect();
     assert!(failed.is_empty(), "{failed:#?}");
     assert!(with_result(" ok").count() > 170, "{report:#?}");

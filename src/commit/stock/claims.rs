@@ -64,6 +64,7 @@ pub(in crate::commit) struct Claims {
     is_consecutive: bool,
     company_at: Option<Instant>,
     watch: Watch,
+    is_only_reader: bool,
 }
 
 /// One request in the making.
@@ -100,6 +101,7 @@ impl Claims {
             is_consecutive: false,
             company_at: None,
             watch: Watch::default(),
+            is_only_reader: false,
         }
     }
 
@@ -274,7 +276,9 @@ impl Claims {
         self.published_at = Some(Instant::now());
         if !self.is_alone() && traces.receipts.contains_key(id) {
             let update_time = self.replica.known.lock().stock.update_time;
-            self.watch.add(id, &batch[..plan.verdicts.len()], update_time);
+            let made =
+                batch.iter().zip(&plan.verdicts).filter(|(_, verdict)| verdict.refusal.is_none());
+            self.watch.add(id, made.map(|(queued, _)| queued.clone()).collect(), update_time);
         }
         Ok(())
     }
@@ -306,6 +310,7 @@ impl Claims {
         let result = exchange::update(&self.replica, request, expected).await;
         self.may_have_strays = result.is_err();
         let traces = result?;
+        self.is_only_reader = false;
         for (path, kept_as) in &edit.rescued {
             self.replica.context.note_conflict(&self.replica.id, path, kept_as);
         }
@@ -336,7 +341,7 @@ impl Claims {
             let wait = RECEIPT_LEASE.saturating_sub(before_watching).max(lease);
             (receipt_name(id), self.watch.until(id).unwrap_or(due(id, receipt.since, wait)))
         });
-        claims.chain(markers).chain(receipts).collect()
+        claims.chain(markers).chain(receipts).filter(|_| !self.is_only_reader).collect()
     }
 
     /// Adds to a request the removal of all traces that are due, keeping what their receipts hold
@@ -412,6 +417,11 @@ impl Claims {
         Ok(rescues)
     }
 
+    /// When all our present receipts may go.
+    pub fn watched_until(&self) -> Option<Instant> {
+        self.watch.ends().max()
+    }
+
     /// When [`Self::tidy`] will have something to do.
     pub fn tidy_at(&self) -> Option<Instant> {
         let first = self.removal_times(&self.traces()).into_iter().map(|(_, due)| due).min();
@@ -423,12 +433,9 @@ impl Claims {
         Some(self.published_at.filter(|_| !in_the_way).map_or(first, |at| first.max(at + LINGER)))
     }
 
-    /// Gives up the claim and removes all that is due. With `fully`, it waits for our receipts to be.
-    pub async fn tidy(&mut self, fully: bool) -> Result<(), Error> {
+    /// Gives up the claim and removes all that is due.
+    pub async fn tidy(&mut self) -> Result<(), Error> {
         self.held = None;
-        if let Some(last) = self.watch.ends().max().filter(|_| fully) {
-            tokio::time::sleep_until(last.into()).await;
-        }
         if self.watch.ends().any(|end| end <= Instant::now()) {
             self.replica.refresh().await?;
         }
@@ -445,7 +452,14 @@ impl Claims {
             if edit.update.is_empty() {
                 return Ok(());
             }
-            self.send(edit, |_| None).await?;
+            match self.send(edit, |_| None).await {
+                // Whoever may not write here is not the one to clean up.
+                Err(error) if error.status() == Some(403) && self.published_at.is_none() => {
+                    (self.is_only_reader, self.may_have_strays) = (true, false);
+                    return Ok(());
+                }
+                result => result?,
+            };
         }
     }
 }

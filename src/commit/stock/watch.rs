@@ -6,11 +6,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::may_have_lost_receipt;
 use super::traces::Traces;
 use crate::commit::change::Queued;
 
 /// The abandoned update began before ours did, and takes about as long.
 const UPDATES_TO_OUTLAST: u32 = 4;
+const LONGEST: Duration = Duration::from_secs(10);
 
 struct Commit {
     id: String,
@@ -26,16 +28,20 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub fn add(&mut self, id: &str, changes: &[Queued], update_time: Duration) {
-        let until = Instant::now() + update_time * UPDATES_TO_OUTLAST;
-        self.commits.push(Commit { id: id.to_owned(), changes: changes.to_vec(), until });
+    pub fn add(&mut self, id: &str, changes: Vec<Queued>, update_time: Duration) {
+        let until = Instant::now() + LONGEST.min(update_time * UPDATES_TO_OUTLAST);
+        self.commits.push(Commit { id: id.to_owned(), changes, until });
     }
 
     /// Takes in the traces that the collection had at `seen_at`, or later.
     pub fn review(&mut self, traces: &Traces, seen_at: Option<Instant>) {
         let vanished =
             self.commits.extract_if(.., |commit| !traces.receipts.contains_key(&commit.id));
-        self.undone.extend(vanished.flat_map(|commit| commit.changes));
+        self.undone.extend(
+            vanished
+                .filter(|commit| !may_have_lost_receipt(&commit.id))
+                .flat_map(|commit| commit.changes),
+        );
         self.commits.retain(|commit| seen_at < Some(commit.until));
     }
 
