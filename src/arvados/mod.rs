@@ -6,6 +6,7 @@ mod error;
 mod events;
 mod http;
 mod keep;
+pub mod kind;
 pub mod md5;
 mod retry;
 mod services;

@@ -134,7 +134,7 @@ impl Connect {
         let disk_cache =
             self.cache_dir()?.filter(|_| !purpose.one_pass || self.asks_for_disk_cache());
         let disk_cache = disk_cache.map(|dir| DiskCache { dir, size });
-        let memory = self.memory.or(file_cache.filter(|_| disk_cache.is_none()));
+        let memory = self.memory.or(file_cache.filter(|_| self.ram_cache));
         Ok(blocks::Options {
             memory: memory.unwrap_or(blocks::Options::DEFAULT_MEMORY),
             disk_cache,
@@ -142,7 +142,7 @@ impl Connect {
     }
 
     fn asks_for_disk_cache(&self) -> bool {
-        self.disk_cache || self.disk_cache_dir.is_some()
+        self.disk_cache || self.disk_cache_dir.is_some() || self.file_cache.is_some()
     }
 
     /// A local store's blocks are on this host's disk already.

@@ -56,6 +56,11 @@ pub fn resolve(path: &Path) -> anyhow::Result<PathBuf> {
     }
 }
 
+/// Whether the process behind a mount has gone. This waits for the answer of a live one.
+pub fn is_dead(dir: &Path) -> bool {
+    matches!(rustix::fs::statfs(dir), Err(Errno::NOTCONN | Errno::CONNABORTED))
+}
+
 impl Mounted {
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
@@ -69,11 +74,6 @@ impl Mounted {
 
     pub fn is_fuse(&self) -> bool {
         self.kind == "fuse" || self.kind.starts_with("fuse.")
-    }
-
-    /// Whether its process has gone. This waits for the answer of a live one.
-    pub fn is_dead(&self) -> bool {
-        matches!(rustix::fs::statfs(&self.dir), Err(Errno::NOTCONN | Errno::CONNABORTED))
     }
 
     /// Fails while a program uses it.

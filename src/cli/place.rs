@@ -9,6 +9,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::arvados::kind;
 use crate::arvados::{Api, Method, Resend};
 use crate::manifest::{is_portable_data_hash, path};
 
@@ -69,13 +70,10 @@ impl fmt::Display for Address {
 /// A collection's uuid or portable data hash.
 pub fn collection_id(text: &str) -> anyhow::Result<String> {
     let id = text.trim();
-    let is_word = |part: &str, len| {
-        part.len() == len && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9'))
-    };
-    match id.split('-').collect::<Vec<_>>()[..] {
-        [cluster, "4zz18", rest] if is_word(cluster, 5) && is_word(rest, 15) => Ok(id.to_owned()),
-        [hash] if is_portable_data_hash(hash) => Ok(id.to_owned()),
-        [_, "j7d0g", _] => bail!("{id:?} is a project, and a collection is needed"),
+    match kind::of(id) {
+        Some(kind::COLLECTION) => Ok(id.to_owned()),
+        None if is_portable_data_hash(id) => Ok(id.to_owned()),
+        Some(kind::GROUP) => bail!("{id:?} is a project, and a collection is needed"),
         _ => bail!("{id:?} is not a collection's uuid or portable data hash"),
     }
 }

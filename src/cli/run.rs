@@ -229,7 +229,7 @@ async fn supervise(
         Err(status) => return Ok(status),
     };
     let (mut status, mut deadline, mut is_terminated) = (None, None, false);
-    let after_grace = || Instant::now() + args.grace.min(Duration::from_secs(u32::MAX.into()));
+    let after_grace = || Instant::now() + args.grace;
     loop {
         if let Some(status) = status.filter(|_| is_terminated || check_closed(staged).is_ok()) {
             if is_terminated {

@@ -13,7 +13,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use super::mounts::{self, Mounted};
 use super::{status, sync, values};
 
-/// For the process to end once all is stored. One that runs a command outlives its mount.
+/// For the process to end once all is stored.
 const EXIT_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
@@ -35,20 +35,19 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     check_kind(&mounted, None)?;
     match args.force {
         Some(patience) => by_force(&mounted, Instant::now() + patience)?,
-        None if mounted.is_dead() => mounted.force_off()?,
+        None if mounts::is_dead(&dir) => by_force(&mounted, Instant::now() + EXIT_PATIENCE)?,
         None => gently(&mounted)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn gently(mounted: &Mounted) -> anyhow::Result<()> {
-    let process = MountProcess::of(&mounted.dir);
-    let stored = process.as_ref().map_or(Ok(()), |_| sync::wait(&mounted.dir));
+    let (process, stored) = finish(&mounted.dir);
     if let Err(error) = mounted.take_off() {
         stored?;
         bail!("{error}. If a program is using it, end that program or pass --force");
     }
-    process.map(|process| process.ends_by(Instant::now() + EXIT_PATIENCE));
+    process.inspect(|process| wait_for_exit(process, Instant::now() + EXIT_PATIENCE));
     stored
 }
 
@@ -59,13 +58,13 @@ pub fn clear(
     subtype: Option<&str>,
     patience: Duration,
 ) -> anyhow::Result<()> {
-    let (dir, deadline) = (mounts::resolve(dir)?, Instant::now() + patience);
+    let dir = mounts::resolve(dir)?;
     let mut found = mounts::all()?;
     found.retain(|mounted| mounted.dir == dir || recursive && mounted.dir.starts_with(&dir));
     found.sort_by_key(|mounted| mounted.dir.components().count());
     let outcomes = found.iter().rev().map(|mounted| {
         check_kind(mounted, subtype)?;
-        by_force(mounted, deadline)
+        by_force(mounted, Instant::now() + patience)
     });
     // One failure does not spare the others.
     outcomes.collect::<Vec<_>>().into_iter().collect()
@@ -81,50 +80,42 @@ fn check_kind(mounted: &Mounted, subtype: Option<&str>) -> anyhow::Result<()> {
 
 /// The mount's process finishes its commits even when its connection is cut.
 fn by_force(mounted: &Mounted, deadline: Instant) -> anyhow::Result<()> {
-    let (dir, halfway) = (mounted.dir.clone(), Instant::now() + time_until(deadline) / 2);
-    let ((found, process), (synced, stored)) = (mpsc::channel(), mpsc::channel());
+    let (dir, (sender, answer)) = (mounted.dir.clone(), mpsc::channel());
     // A hung mount holds this thread until the connection is cut.
-    thread::spawn(move || {
-        let process = MountProcess::of(&dir);
-        let is_ours = process.is_some();
-        found.send(process).ok();
-        synced.send(if is_ours { sync::wait(&dir) } else { Ok(()) }).ok();
-    });
-    let stored = stored.recv_timeout(time_until(halfway));
-    let process = process.try_recv().ok().flatten();
+    thread::spawn(move || sender.send(finish(&dir)).ok());
+    let answer = answer.recv_timeout(time_until(deadline));
     mounted.force_off()?;
-    match (stored, process.filter(|process| !process.ends_by(deadline))) {
-        (Ok(stored), _) => stored,
-        (Err(_), None) => Ok(()),
-        (Err(_), Some(MountProcess { pid, .. })) => {
-            bail!("unmounted, but process {pid} is still finishing its commits")
-        }
+    let Ok((process, stored)) = answer else {
+        bail!(
+            "unmounted {:?}, but its process is still finishing its commits, or hangs",
+            mounted.dir
+        )
+    };
+    process.inspect(|process| wait_for_exit(process, deadline));
+    stored
+}
+
+/// Waits until a keepfs mount has stored all that it holds. Also returns its process, if we can see it.
+fn finish(dir: &Path) -> (Option<OwnedFd>, anyhow::Result<()>) {
+    if mounts::is_dead(dir) {
+        tracing::warn!(
+            "the mount on {dir:?} had died. If it used --write-back, the next mount of its \
+             collections, or `keepfs sync keep:UUID`, sends what its journal holds"
+        );
     }
+    let Ok(status) = status::read(dir) else { return (None, Ok(())) };
+    let pid = Pid::from_raw(status.pid as i32);
+    (pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()), sync::wait(dir))
 }
 
 fn time_until(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now())
 }
 
-/// The process behind a keepfs mount.
-struct MountProcess {
-    pid: u32,
-    /// `None` if it is not ours to see, as in another container.
-    handle: Option<OwnedFd>,
-}
-
-impl MountProcess {
-    /// `None` if the mount is dead, or another program's.
-    fn of(dir: &Path) -> Option<Self> {
-        let pid = status::read(dir).ok()?.pid;
-        Some(Self { pid, handle: pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok() })
-    }
-
-    fn ends_by(&self, deadline: Instant) -> bool {
-        let Some(handle) = &self.handle else { return false };
-        let timeout = time_until(deadline).as_millis().try_into().unwrap_or(i32::MAX);
-        let mut exit = libc::pollfd { fd: handle.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: `exit` is one valid entry, and outlives the call.
-        unsafe { libc::poll(&mut exit, 1, timeout) > 0 }
-    }
+/// One that runs a command outlives its mount, so this gives up soon.
+fn wait_for_exit(process: &OwnedFd, deadline: Instant) {
+    let timeout = time_until(deadline).min(EXIT_PATIENCE).as_millis() as i32;
+    let mut exit = libc::pollfd { fd: process.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: `exit` is one valid entry, and outlives the call.
+    unsafe { libc::poll(&mut exit, 1, timeout) };
 }

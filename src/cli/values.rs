@@ -6,9 +6,12 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 
+/// Over a century, and still safe to add to a clock.
+const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
+
 pub fn seconds(text: &str) -> anyhow::Result<Duration> {
     let seconds = text.trim().parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
-    seconds.context("expected a number of seconds, such as 15 or 0.5")
+    Ok(seconds.context("expected a number of seconds, such as 15 or 0.5")?.min(FOR_EVER))
 }
 
 pub fn bytes(text: &str) -> anyhow::Result<u64> {

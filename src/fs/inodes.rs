@@ -80,6 +80,8 @@ pub(super) struct Directory {
     pub meta: Meta,
     /// When this mount changed the listing, until the tree has a new time.
     pub touched: Option<i64>,
+    /// The file that was made then, if its arrival in the tree is still to come.
+    pub expected: Option<Name>,
     pub children: HashMap<Name, Id>,
     /// How many inodes have this as their parent, whether or not they are still named.
     dependants: u32,

@@ -203,6 +203,7 @@ impl Fs {
                     let mut file = Active::holding(None, meta.clone());
                     (file.patch, file.unsaved) = (meta, Unsaved::Appended);
                     inodes.touch(dir);
+                    inodes.dir(dir)?.expected = Some(name.as_ref().into());
                     inodes.insert(Some(dir), &name, false, Body::Active(file))
                 }
             };

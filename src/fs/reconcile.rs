@@ -84,7 +84,10 @@ impl Inodes {
             },
             (Body::Dir(ours), Some(Node::Dir(theirs))) => {
                 if ours.meta != theirs.meta {
-                    ours.touched.take_if(|_| ours.meta.mtime != theirs.meta.mtime);
+                    // A program saw the listing change when it made the file, not when that is stored.
+                    let is_old_news =
+                        ours.expected.take_if(|it| theirs.child(it).is_some()).is_some();
+                    ours.touched.take_if(|_| ours.meta.mtime != theirs.meta.mtime && !is_old_news);
                     ours.meta.clone_from(&theirs.meta);
                     self.outdate_attributes(id);
                 }

@@ -27,7 +27,7 @@ fn git_clones_commits_and_collects(flavor: Flavor) {
     let (site, origin) = (Site::new(flavor), scratch());
     let history = "
         git init -q
-        mkdir netfilter; cp /usr/include/linux/netfilter/{files} netfilter
+        mkdir netfilter; cp /usr/include/linux/netfilter/xt_[a-c]* netfilter
         printf '#!/bin/sh\n' > run; chmod +x run; ln -s run link
         git add -A; git commit -qm first";
     sh(&origin, &format!("{GIT_IDENTITY}{history}"));

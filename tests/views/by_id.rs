@@ -46,6 +46,17 @@ fn by_id_finds_collections_and_projects(flavor: Flavor) {
     eventually("it is gone", || !names(mount.join("ids")).contains(&uuid));
 }
 
+#[test]
+fn without_events_an_id_goes_once_it_is_trashed() {
+    let site = Site::new(Flavor::Ours);
+    let flags = ["--by-id", "--disable-event-listening", "--refresh-time=0.2"];
+    let mount = Mount::start(&site.endpoint, &flags);
+    assert!(mount.join(&site.uuid).is_dir());
+    trash(&site.client, &site.uuid);
+    eventually("it is gone", || !mount.join(&site.uuid).exists());
+    assert_eq!(names(&mount), ["README", "by_id"]);
+}
+
 fn stat_costs_one_request_for_each_collection_and_no_block(flavor: Flavor) {
     let (site, collections) = (Site::new(flavor), sized(100, 1000));
     let files = 10_000 / collections;

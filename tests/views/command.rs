@@ -119,12 +119,12 @@ fn bad_arguments_exit_2_and_a_failed_start_exits_1() {
         ("--filters /no/such.json", 2, "readable file"),
         ("--encoding utf-16", 2, "ASCII"),
         ("--refresh-time=-1", 2, "seconds"),
+        ("--unmount-timeout 1e19 --write-back", 1, "--read-write"),
         ("--file-cache lots", 2, "size"),
         ("--exec true", 2, "mount point"),
         ("--home --mount-tmp tmp", 1, "--custom"),
         ("--mount-tmp a/b", 1, "one directory name"),
         ("--mount-tmp a --mount-home a", 1, "two --mount-* flags"),
-        ("--write-back", 1, "--read-write"),
         ("--project zzzzz-j7d0g-000000000000000", 1, "cannot read project"),
         ("--logfile /no/such/log", 1, "cannot open the log"),
     ] {

@@ -187,6 +187,17 @@ fn rmdir_spares_a_file_that_arrives_meanwhile(flavor: Flavor) {
     assert_eq!(text(project.mount(&[]).join("empty/late")), "precious");
 }
 
+#[test]
+fn an_rmdir_that_cannot_check_its_result_leaves_nothing_in_the_trash() {
+    let project = Project::new(Flavor::Ours);
+    project.client().create("collection", json!({"owner_uuid": project.uuid, "name": "empty"}));
+    let proxy = Proxy::start(&project.site.endpoint);
+    let mount = project.mount_through(&proxy, &["--retries=0"]);
+    proxy.always(|request| request.path.ends_with("/trash"), Fault::DropReply);
+    assert_eq!(errno(fs::remove_dir(mount.join("empty"))), Some(Errno::IO));
+    assert_eq!(names(&project.mount(&[])), ["empty"]);
+}
+
 fn a_lost_reply_makes_and_moves_a_collection_once(flavor: Flavor) {
     let project = Project::new(flavor);
     let proxy = Proxy::start(&project.site.endpoint);

@@ -52,6 +52,7 @@ fn shared_lists_what_arv_mount_lists(flavor: Flavor) {
 
     sharing.grant("can_write", &sharing.lab);
     eventually("the second project shows", || names(&mount).len() == 2);
+    assert!(mount.join("user/lab").is_dir());
     let ours = read_tree(&mount);
     assert!(ours.keys().any(|path| path.ends_with("lab/data/file")), "{ours:?}");
     let mut peer = tool("arv-mount");

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
+use crate::arvados::kind;
+use crate::cli::place;
 use crate::fs::Entry;
-use crate::fs::views::{Fixed, Views, kind};
-use crate::manifest::is_portable_data_hash;
+use crate::fs::views::{Fixed, Views};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("mode"))]
@@ -156,12 +157,7 @@ async fn custom(views: &Arc<Views>, parts: BTreeMap<&str, Part>) -> anyhow::Resu
 }
 
 fn collection_id(text: &str) -> anyhow::Result<String> {
-    let id = text.trim().trim_start_matches("keep:").trim_end_matches('/');
-    ensure!(
-        kind::of(id) == Some(kind::COLLECTION) || is_portable_data_hash(id),
-        "expected a collection's uuid (zzzzz-4zz18-0123456789abcde) or portable data hash"
-    );
-    Ok(id.to_owned())
+    place::collection_id(text.trim().trim_start_matches("keep:").trim_end_matches('/'))
 }
 
 fn project_uuid(text: &str) -> anyhow::Result<String> {

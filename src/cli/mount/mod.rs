@@ -91,7 +91,7 @@ pub fn check_hides_nothing(connect: &Connect, dir: &Path) -> anyhow::Result<()> 
 /// Takes off a mount whose process has gone, and refuses to cover a live one.
 pub fn vacate(dir: &Path) -> anyhow::Result<()> {
     while let Some(mounted) = mounts::at(dir)?.filter(mounts::Mounted::is_fuse) {
-        ensure!(mounted.is_dead(), "{dir:?} is mounted already: unmount it, or pass --replace");
+        ensure!(mounts::is_dead(dir), "{dir:?} is mounted already: unmount it, or pass --replace");
         mounted.force_off()?;
     }
     Ok(())

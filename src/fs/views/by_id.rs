@@ -1,16 +1,21 @@
 //! A directory that holds any collection or project under its id, once that is asked for.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::{StreamExt, stream};
+use lru::LruCache;
 use parking_lot::Mutex;
 
+use super::cached::{Cached, Freshness};
 use super::changes::{Topic, Watch};
 use super::project::Project;
-use super::{Views, kind, query};
+use super::query::{self, Target};
+use super::{REMEMBERED_NAMES, Views};
+use crate::arvados::kind;
 use crate::commit;
 use crate::fs::{Entry, Error, View};
 use crate::manifest::is_portable_data_hash;
@@ -26,66 +31,80 @@ Name a collection or a project here, and it appears as a directory:
 A listing shows only those that have been named so far. With --by-pdh or
 --mount-by-pdh, only portable data hashes work.
 ";
+const CHECKS_AT_ONCE: usize = 8;
 
 pub(super) struct ById {
     views: Arc<Views>,
     hashes_only: bool,
     fixed: BTreeMap<String, Entry>,
-    found: Mutex<BTreeMap<String, Found>>,
+    named: Mutex<LruCache<String, Arc<Named>>>,
 }
 
-struct Found {
-    /// `None` for a collection.
-    project: Option<Arc<Project>>,
-    asked: Instant,
-    watch: Watch,
-}
-
-impl Found {
-    /// If not, it may be in the trash.
-    fn is_undisturbed(&self) -> bool {
-        self.watch.last_change() < Some(self.asked)
-    }
+struct Named {
+    id: String,
+    target: Cached<Option<Target>>,
+    project: OnceLock<Arc<Project>>,
+    /// `None` for a hash, which never changes.
+    watch: Option<Watch>,
 }
 
 impl ById {
     pub fn new(views: &Arc<Views>, hashes_only: bool, nested: Option<Entry>) -> Self {
         let readme = ("README".to_owned(), Entry::Text(Bytes::from_static(README.as_bytes())));
         let fixed = nested.map(|entry| ("by_id".to_owned(), entry)).into_iter().chain([readme]);
-        Self { views: views.clone(), hashes_only, fixed: fixed.collect(), found: Mutex::default() }
+        let named = Mutex::new(LruCache::sparse(REMEMBERED_NAMES));
+        Self { views: views.clone(), hashes_only, fixed: fixed.collect(), named }
     }
 
-    fn entry(&self, id: &str, found: &Found) -> Entry {
-        match &found.project {
-            Some(project) => Entry::View(project.clone()),
-            None => Entry::Collection {
-                collection: self.views.collections.get(id),
-                mtime: self.views.started,
-            },
+    fn named(&self, id: &str) -> Option<Arc<Named>> {
+        let is_uuid = matches!(kind::of(id), Some(kind::COLLECTION | kind::GROUP));
+        let new = || {
+            let watch = || self.views.changes.watch([Topic::Place(id.to_owned()), Topic::Gap]);
+            let (target, project) = Default::default();
+            Arc::new(Named { id: id.to_owned(), target, project, watch: is_uuid.then(watch) })
+        };
+        (is_uuid && !self.hashes_only || is_portable_data_hash(id))
+            .then(|| self.named.lock().get_or_insert_ref(id, new).clone())
+    }
+
+    async fn entry(&self, named: &Named, max_age: Duration) -> Result<Entry, Error> {
+        let freshness = match &named.watch {
+            Some(watch) => Freshness { changed: watch.last_change(), max_age },
+            None => Freshness { changed: None, max_age: Duration::MAX },
+        };
+        let old = named.target.last().flatten();
+        let is_known = old.is_some();
+        let find = || find(self.views.clone(), named.id.clone(), is_known);
+        match named.target.present(old, freshness, find).await? {
+            Some(Target::Collection { id, mtime }) => {
+                Ok(Entry::Collection { collection: self.views.collections.get(&id), mtime })
+            }
+            Some(Target::Project(owner)) => {
+                let project = named.project.get_or_init(|| Project::new(&self.views, &owner, &[]));
+                project.update(&owner);
+                Ok(Entry::View(project.clone()))
+            }
+            _ => {
+                self.named.lock().pop(&named.id);
+                Err(Error::NotFound)
+            }
         }
     }
+}
 
-    /// The one request that proves that a collection exists also loads its tree.
-    async fn find(&self, id: &str, is_known: bool) -> Result<Found, Error> {
-        let (asked, watch) = (Instant::now(), self.views.changes.watch([Topic::Place(id.into())]));
-        let project = match kind::of(id).filter(|_| !self.hashes_only) {
-            Some(kind::GROUP) => {
-                let owner = query::project(&self.views, id).await?.ok_or(Error::NotFound)?;
-                Some(Project::new(&self.views, &owner, &[]))
-            }
-            kind if kind == Some(kind::COLLECTION) || is_portable_data_hash(id) => {
-                let loaded = match is_known {
-                    true => self.views.collections.get(id).refresh().await,
-                    false => self.views.collections.open(id).await.map(drop),
-                };
-                match loaded {
-                    Err(commit::Error::NoCollection(_)) => return Err(Error::NotFound),
-                    loaded => loaded.map(|()| None)?,
-                }
-            }
-            _ => return Err(Error::NotFound),
-        };
-        Ok(Found { project, asked, watch })
+/// The one request that shows that a collection exists also brings its tree.
+async fn find(views: Arc<Views>, id: String, is_known: bool) -> Result<Option<Target>, Error> {
+    if kind::of(&id) == Some(kind::GROUP) {
+        return Ok(query::project(&views, &id).await?.map(Target::Project));
+    }
+    let collection = views.collections.get(&id);
+    let loaded = match is_known || collection.known_tree().is_some() {
+        true => collection.refresh().await,
+        false => views.collections.open(&id).await.map(drop),
+    };
+    match loaded {
+        Err(commit::Error::NoCollection(_)) => Ok(None),
+        loaded => Ok(loaded.map(|()| Some(Target::Collection { id, mtime: views.started }))?),
     }
 }
 
@@ -95,25 +114,22 @@ impl View for ById {
         if let Some(entry) = self.fixed.get(name) {
             return Ok(entry.clone());
         }
-        let is_known = match self.found.lock().get(name) {
-            Some(found) if found.is_undisturbed() => return Ok(self.entry(name, found)),
-            found => found.is_some(),
-        };
-        let mut found = self.find(name, is_known).await?;
-        let mut known = self.found.lock();
-        if let Some(earlier) = known.get(name) {
-            found.project.clone_from(&earlier.project);
-        }
-        let entry = self.entry(name, &found);
-        known.insert(name.to_owned(), found);
-        Ok(entry)
+        let named = self.named(name).ok_or(Error::NotFound)?;
+        self.entry(&named, self.views.collections.options().refresh_time).await
     }
 
+    /// Age alone is no reason to ask again here, where it would take a request for each entry.
     async fn list(&self) -> Result<Vec<(String, Entry)>, Error> {
-        let ids: Vec<_> = self.found.lock().keys().cloned().collect();
+        let mut named: Vec<_> = self.named.lock().iter().map(|(_, it)| it.clone()).collect();
+        named.retain(|named| named.target.last().flatten().is_some());
+        named.sort_by(|one, other| one.id.cmp(&other.id));
+        let check = |named: Arc<Named>| async move {
+            (named.id.clone(), self.entry(&named, Duration::MAX).await)
+        };
+        let mut checked = stream::iter(named).map(check).buffered(CHECKS_AT_ONCE);
         let mut entries: Vec<_> = self.fixed.clone().into_iter().collect();
-        for id in ids {
-            match self.lookup(&id).await {
+        while let Some((id, entry)) = checked.next().await {
+            match entry {
                 Err(Error::NotFound) => {}
                 entry => entries.push((id, entry?)),
             }

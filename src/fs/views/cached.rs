@@ -83,25 +83,6 @@ impl<T: Clone + Send + Sync + 'static> Cached<T> {
         }
     }
 
-    /// The same, but `old` has to do while the server does not answer, so that a job can go on
-    /// reading cached data and journaling.
-    pub async fn get_or<F: Fetch<T>>(
-        &self,
-        old: T,
-        freshness: Freshness,
-        fetch: impl FnOnce() -> F,
-    ) -> Result<T, Error> {
-        if let Some(value) = self.fresh(freshness) {
-            return Ok(value);
-        }
-        let (asked, request) = self.request(freshness, fetch);
-        match tokio::time::timeout_at((asked + PATIENCE).into(), request).await {
-            Ok(Err(Error::Store(error))) if error.status().is_none_or(|it| it >= 500) => Ok(old),
-            Ok(answer) => answer,
-            Err(_) => Ok(old),
-        }
-    }
-
     /// Fetches in the background.
     pub fn prepare<F: Fetch<T>>(&self, freshness: Freshness, fetch: impl FnOnce() -> F) {
         drop(self.request(freshness, fetch));
@@ -132,5 +113,30 @@ impl<T: Clone + Send + Sync + 'static> Cached<T> {
         let request = request.boxed().shared();
         tokio::spawn(request.clone());
         state.request.insert((asked, request)).clone()
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static> Cached<Option<T>> {
+    /// Looks a name up. One that was absent is always asked for again, as it may just have been made.
+    /// For one that was there, `old` has to do while the server does not answer, so that a job can go
+    /// on reading cached data and journaling.
+    pub async fn present<F: Fetch<Option<T>>>(
+        &self,
+        old: Option<T>,
+        freshness: Freshness,
+        fetch: impl FnOnce() -> F,
+    ) -> Result<Option<T>, Error> {
+        if let Some(value) = self.fresh(freshness).flatten() {
+            return Ok(Some(value));
+        }
+        let (asked, request) = self.request(freshness, fetch);
+        if old.is_none() {
+            return request.await;
+        }
+        match tokio::time::timeout_at((asked + PATIENCE).into(), request).await {
+            Ok(Err(Error::Store(error))) if error.status().is_none_or(|it| it >= 500) => Ok(old),
+            Ok(answer) => answer,
+            Err(_) => Ok(old),
+        }
     }
 }

@@ -8,8 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::kind;
-use crate::arvados::{Event, Events};
+use crate::arvados::{Event, Events, kind};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Topic {

@@ -12,6 +12,7 @@ mod project;
 mod query;
 mod search;
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -29,6 +30,9 @@ use super::{Entry, Error};
 use crate::arvados::{Api, Placement};
 use crate::commit::Collections;
 use crate::manifest::now_nanos;
+
+/// The most names for which one directory remembers a lookup.
+const REMEMBERED_NAMES: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -139,29 +143,11 @@ impl Views {
 
     /// The name under which a record appears.
     async fn file_name(&self, name: &str) -> Result<String, Error> {
-        let name = match name {
-            "." => "_".to_owned(),
-            ".." => "__".to_owned(),
-            _ if name.contains('/') => name.replace('/', self.slash().await?),
-            _ => name.to_owned(),
-        };
-        Ok(name.replace(['/', '\0'], "_"))
-    }
-}
-
-/// The kinds of record, as the middle part of a uuid names them.
-pub mod kind {
-    pub const COLLECTION: &str = "4zz18";
-    pub const GROUP: &str = "j7d0g";
-    pub const LINK: &str = "o0j2j";
-    pub const USER: &str = "tpzed";
-
-    /// `None` if it is no uuid.
-    pub fn of(uuid: &str) -> Option<&str> {
-        let is_valid = |(index, byte): (usize, u8)| match index {
-            5 | 11 => byte == b'-',
-            _ => byte.is_ascii_digit() || byte.is_ascii_lowercase(),
-        };
-        (uuid.len() == 27 && uuid.bytes().enumerate().all(is_valid)).then(|| &uuid[6..11])
+        let slash = if name.contains('/') { self.slash().await? } else { "" };
+        Ok(match name.replace('/', slash).replace(['/', '\0'], "_") {
+            name if name.is_empty() || name == "." => "_".to_owned(),
+            name if name == ".." => "__".to_owned(),
+            name => name,
+        })
     }
 }

@@ -65,6 +65,18 @@ impl Project {
         self.views().changes.note(uuid, &owners, true);
     }
 
+    async fn untrash(&self, name: &str, uuid: &str) {
+        let path = format!("collections/{uuid}/untrash");
+        match self.post(&path, json!({"ensure_unique_name": true})).await {
+            // This is the answer for one that is not in the trash.
+            Err(error) if error.status() != Some(422) => self.views().collections.note_error(format!(
+                "rmdir may have left {name:?} in the trash with another writer's files: untrash \
+                 collection {uuid} ({error})"
+            )),
+            _ => {}
+        }
+    }
+
     async fn post(&self, path: &str, body: Value) -> Result<Value, arvados::Error> {
         self.views().api().send(Method::POST, path, &body, Resend::Always).await
     }
@@ -131,17 +143,22 @@ impl View for Project {
         if !collection.tree().await?.is_empty() {
             return Err(Error::NotEmpty);
         }
-        match self.post(&format!("{path}/trash"), json!({})).await {
-            Err(error) if error.status() != Some(404) => return Err(error.into()),
-            _ => self.note_move(&uuid, None),
+        let after = match self.post(&format!("{path}/trash"), json!({})).await {
+            Err(error) if error.status() == Some(403) => return Err(error.into()),
+            // A repeated request finds it gone.
+            Err(error) if error.status() != Some(404) => Err(error),
+            _ => api.get::<Value>(&path, hash).await,
+        };
+        let outcome = match after {
+            Ok(after) if after["portable_data_hash"] == before["portable_data_hash"] => Ok(()),
+            Ok(_) => Err(Error::NotEmpty),
+            Err(error) => Err(error.into()),
+        };
+        if outcome.is_err() {
+            self.untrash(name, &uuid).await;
         }
-        let after: Value = api.get(&path, hash).await?;
-        if after["portable_data_hash"] == before["portable_data_hash"] {
-            return Ok(());
-        }
-        self.post(&format!("{path}/untrash"), json!({"ensure_unique_name": true})).await?;
         self.note_move(&uuid, None);
-        Err(Error::NotEmpty)
+        outcome
     }
 
     /// It never replaces its target, which the API cannot do in one step.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::Views;
 use super::changes::Topic;
-use super::{Views, kind};
+use crate::arvados::kind;
 use crate::fs::Error;
 
 pub(super) const PAGE_SIZE: usize = 1000;

@@ -1,7 +1,6 @@
 //! A directory that shows the answer to a query.
 
 use std::collections::HashMap;
-use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,14 +9,13 @@ use async_trait::async_trait;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::Views;
 use super::cached::{Cached, Freshness};
 use super::changes::Watch;
 use super::project::Project;
 use super::query::{Item, Listing, PAGE_SIZE, Query, Target};
+use super::{REMEMBERED_NAMES, Views};
 use crate::fs::{Entry, Error, View};
 
-const REMEMBERED_NAMES: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 /// A listing of one page costs about as much as this many lookups by name.
 const LOOKUPS_FOR_A_PAGE: usize = 8;
 
@@ -100,12 +98,7 @@ impl Search {
             self.listing.prepare(freshness, || self.relist());
         }
         let (cached, old) = self.remembered(name);
-        let find = || self.find(name, old.clone());
-        match &old {
-            Some(item) => cached.get_or(Some(item.clone()), freshness, find).await,
-            // A name that was absent is always asked for again: it may just have been made.
-            None => cached.get(Freshness { max_age: Duration::ZERO, ..freshness }, find).await,
-        }
+        cached.present(old.clone(), freshness, || self.find(name, old)).await
     }
 
     fn entry(&self, item: &Item) -> Entry {
@@ -147,7 +140,12 @@ fn child<T>(
 #[async_trait]
 impl View for Search {
     async fn lookup(&self, name: &str) -> Result<Entry, Error> {
-        Ok(self.entry(&self.item(name).await?.ok_or(Error::NotFound)?))
+        let item = match self.item(name).await? {
+            // A user with no last name is listed as arv-mount lists them, with a space at the end.
+            None if matches!(self.query, Query::Shared) => self.item(&format!("{name} ")).await?,
+            item => item,
+        };
+        Ok(self.entry(&item.ok_or(Error::NotFound)?))
     }
 
     async fn list(&self) -> Result<Vec<(String, Entry)>, Error> {
