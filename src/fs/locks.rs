@@ -41,6 +41,8 @@ pub(super) struct Locks {
     /// Programs that lock a file expect to see it change under their open handles.
     pub were_used: bool,
     has_seen_loss: bool,
+    /// Held while a close releases locks, whose owner's name the next open file may already have.
+    releasing: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Locks {
@@ -90,6 +92,11 @@ impl Fs {
         mode: Mode,
         give_up: Option<impl Future<Output = ()>>,
     ) -> Result<(), Error> {
+        let releasing = self
+            .with(|inodes| Some(inodes.file(inodes.id(ino).ok()?).ok()?.locks.releasing.clone()));
+        if let Some(releasing) = releasing {
+            drop(releasing.lock().await);
+        }
         let Some((volume, key, held)) = self.token_for(ino, &lock) else { return Ok(()) };
         let tokens = self.collections.tokens();
         // A change of mode may let others in.
@@ -201,18 +208,14 @@ impl Fs {
     ) -> Result<(), Error> {
         let found = self.with(|inodes| {
             let id = inodes.id(ino).ok()?;
-            let held: Vec<Held> = inodes
-                .file(id)
-                .ok()?
-                .locks
-                .held
-                .iter()
-                .filter(|held| is_wanted(held))
-                .cloned()
-                .collect();
-            Some((inodes.volume(id).filter(|_| !held.is_empty())?.clone(), held))
+            let locks = &inodes.file(id).ok()?.locks;
+            let held: Vec<Held> =
+                locks.held.iter().filter(|held| is_wanted(held)).cloned().collect();
+            let releasing = held.first().map(|_| locks.releasing.clone())?;
+            Some((inodes.volume(id)?.clone(), held, releasing))
         });
-        let Some((volume, held)) = found else { return Ok(()) };
+        let Some((volume, held, releasing)) = found else { return Ok(()) };
+        let _releasing = releasing.lock().await;
         let stored = self.store_before_others_look(&volume, ino, true).await;
         for Held { key, .. } in held {
             self.give_back(ino, &key, WHOLE).await;

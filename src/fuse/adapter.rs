@@ -535,14 +535,15 @@ impl Filesystem for Adapter {
         request: &Request,
         ino: INodeNo,
         handle: FileHandle,
-        owner: LockOwner,
+        _: LockOwner,
         kind: LockType,
         _: u32,
         waits: bool,
         reply: ReplyEmpty,
     ) {
+        // The kernel may give its name for the owner to another open file before we hear of the close.
         let lock =
-            Lock { kind: LockKind::Flock, handle: handle.0, owner: owner.0, range: tokens::WHOLE };
+            Lock { kind: LockKind::Flock, handle: handle.0, owner: handle.0, range: tokens::WHOLE };
         self.set_lock(request, ino, lock, kind, waits, reply);
     }
 

@@ -4,6 +4,7 @@ mod appends;
 mod clashes;
 mod dead_mounts;
 mod directories;
+mod locks;
 mod lost_replies;
 mod model;
 mod separate_files;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rand::RngExt;
@@ -109,14 +109,17 @@ fn killing_a_mount_in_mid_update_loses_none_of_the_others_files() {
     let kills = || proxy.abandoned().into_iter().filter(Request::is_update).count();
     let rounds = || {
         while kills() < sized(3, 100) {
+            let start = Instant::now();
+            site.put("probe", rng.random::<u32>().to_string());
+            let one_update = start.elapsed();
             let mut victim = site.impatient_mount(&proxy);
             let (path, (report, arrived)) = (victim.path().to_owned(), mpsc::channel());
-            proxy.at_update(rng.random_range(0..4), move || report.send(()).ok().and(None));
+            proxy.at_update(rng.random_range(0..2), move || report.send(()).ok().and(None));
             beside(
                 || load.step(&path),
                 || {
                     arrived.recv().unwrap();
-                    sleep(Duration::from_micros(1 << rng.random_range(8..18)));
+                    sleep(one_update.mul_f64(rng.random()));
                     victim.kill();
                 },
             );

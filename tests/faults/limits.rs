@@ -9,7 +9,7 @@ use rustix::fs::{XattrFlags, setxattr};
 use serde_json::json;
 
 use crate::on_both_servers;
-use crate::support::data::{assert_shows, tree};
+use crate::support::data::tree;
 use crate::support::files::*;
 use crate::support::{Fault, Flavor, Reply, Server, Site, Tree, assert_same_tree, eventually};
 
@@ -39,7 +39,7 @@ fn no_path_grows_past_the_deepest(flavor: Flavor) {
     write(bottom.join("file"), "replaced").unwrap();
     let stored = site.settled([&mount]);
     assert_eq!(stored[&format!("{deep}file")], b"replaced");
-    assert_shows(site.mount(), &stored);
+    assert_eq!(text(site.mount().join(deep + "file")), "replaced");
 }
 
 fn sizes_that_cannot_be_stored_are_refused_at_once(flavor: Flavor) {

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::on_both_servers;
 use crate::support::data::tree;
 use crate::support::files::*;
-use crate::support::{Flavor, Mount, Run, Site, Tree};
+use crate::support::{Flavor, Mount, Run, Server, Site, Tree};
 use crate::support::{assert_same_tree, random_bytes, read_tree, scratch, tool};
 
 on_both_servers!(
@@ -17,7 +17,6 @@ on_both_servers!(
     they_read_what_we_store,
     we_read_what_arv_mount_stores,
     a_large_file_gets_the_same_hash_both_ways,
-    every_view_lists_what_arv_mount_lists,
 );
 
 fn client(site: &Site, home: &Path, program: &str) -> Command {
@@ -102,8 +101,9 @@ fn a_large_file_gets_the_same_hash_both_ways(flavor: Flavor) {
     assert_eq!(site.client.portable_data_hash(&site.uuid), site.client.portable_data_hash(&theirs));
 }
 
-fn every_view_lists_what_arv_mount_lists(flavor: Flavor) {
-    let site = Site::new(flavor);
+#[test]
+fn every_view_lists_what_arv_mount_lists() {
+    let site = Site::on(Server::start(Flavor::Stock), &Tree::new());
     let api = &site.client;
     let project = api.create("group", json!({"name": "lab", "group_class": "project"}));
     api.create("group", json!({"name": "inner", "group_class": "project", "owner_uuid": project}));

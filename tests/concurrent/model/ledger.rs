@@ -24,7 +24,10 @@ use crate::support::{Flavor, Mount, Site, Tree, in_parallel, sized};
 on_both_servers!(racing_writers_lose_no_version);
 
 const MOUNTS: usize = 3;
-const DIRECTORIES: [&str; 5] = ["", "", "d", "e", "d/e"];
+const DIRECTORIES: [&str; 6] = ["", "", "d", "e", "d/e", CLIENT_S];
+/// On stock, a mount that takes a free name replaces what a plain client makes there at that moment.
+/// So this one is made, removed and moved away, but nothing is moved to it.
+const CLIENT_S: &str = "c";
 
 #[derive(Default)]
 struct Ledger {
@@ -99,7 +102,8 @@ impl Writer<'_> {
             10 => fs::remove_dir(self.inner_directory()),
             11 => {
                 // The slash keeps it from replacing a file.
-                fs::rename(self.inner_directory().join(""), self.inner_directory().join(""))
+                let to = self.mount.join(DIRECTORIES[2..5].choose(&mut self.rng).unwrap());
+                fs::rename(self.inner_directory().join(""), to.join(""))
             }
             12..16 => self.remove_something(),
             16..18 => fs::read(file).map(drop),
@@ -154,10 +158,12 @@ impl Writer<'_> {
 
 /// A plain client has no way to spare what it has not seen, so it takes only new names.
 fn add_file(site: &Site, ledger: &Ledger, rng: &mut SmallRng) {
-    let path = format!("{}/{}", DIRECTORIES[2..].choose(rng).unwrap(), rng.random::<u64>());
-    let put = |line: &str| site.client.try_put_file(&site.uuid, &path, line.as_bytes()).status;
-    // It is refused where a parent is a file.
-    ledger.record(|line| (put(line) == 200).then_some(()).ok_or(Errno::NOTDIR.into())).ok();
+    let path = format!("{CLIENT_S}/{}", rng.random::<u64>());
+    let put = |line: &str| {
+        site.put(&path, line);
+        Ok(())
+    };
+    ledger.record(put).unwrap();
     std::thread::sleep(Duration::from_millis(100));
 }
 
