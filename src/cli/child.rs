@@ -97,7 +97,7 @@ pub async fn stop_descendants(patience: Duration) {
 }
 
 /// Those that still run.
-fn descendants() -> Vec<Pid> {
+pub fn descendants() -> Vec<Pid> {
     let parent_of = |pid: i32| {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The state and the parent follow the name, which is in parentheses and may hold anything.

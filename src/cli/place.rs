@@ -4,13 +4,12 @@ use std::ffi::OsString;
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::arvados::kind;
-use crate::arvados::{Api, Method, Resend};
+use crate::arvados::{Api, Method, Resend, kind};
 use crate::manifest::{is_portable_data_hash, path};
 
 #[derive(Clone, Debug)]
@@ -69,13 +68,13 @@ impl fmt::Display for Address {
 
 /// A collection's uuid or portable data hash.
 pub fn collection_id(text: &str) -> anyhow::Result<String> {
-    let id = text.trim();
-    match kind::of(id) {
-        Some(kind::COLLECTION) => Ok(id.to_owned()),
-        None if is_portable_data_hash(id) => Ok(id.to_owned()),
-        Some(kind::GROUP) => bail!("{id:?} is a project, and a collection is needed"),
-        _ => bail!("{id:?} is not a collection's uuid or portable data hash"),
-    }
+    let id = text.trim().trim_start_matches("keep:").trim_end_matches('/');
+    ensure!(kind::of(id) != Some(kind::GROUP), "{id:?} is a project, and a collection is needed");
+    ensure!(
+        kind::of(id) == Some(kind::COLLECTION) || is_portable_data_hash(id),
+        "expected a collection's uuid (zzzzz-4zz18-0123456789abcde) or portable data hash"
+    );
+    Ok(id.to_owned())
 }
 
 pub fn new_name(name: &str) -> anyhow::Result<String> {

@@ -56,10 +56,13 @@ async fn send_journals(args: &Args, id: &str) -> anyhow::Result<()> {
     let opened = collections.open(id).await;
     connection.close().await?;
     opened?;
-    match collections.stats().committed {
-        0 => eprintln!("keepfs: no dead mount on this host left changes to {id}"),
-        count => eprintln!("keepfs: sent {count} changes to {id}"),
-    }
+    let stats = collections.stats();
+    eprintln!("keepfs: sent {} changes to {id}", stats.committed);
+    ensure!(stats.errors == 0, "not every journal could be sent: see above");
+    ensure!(
+        journals.count() == 0,
+        "a mount that still runs on this host has unsent changes: use `keepfs sync DIR`"
+    );
     ensure!(
         left.is_empty(),
         "other hosts have journals of {id}. Once their jobs have ended, send those with --from-host {}",

@@ -43,6 +43,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     if !addresses.is_empty() {
+        ensure!(args.connect.local.is_none(), "a local store is on this host already");
         ensure!(
             args.connect.cache_dir()?.is_some(),
             "there is no disk cache to fill: pass --disk-cache"
@@ -76,12 +77,20 @@ async fn fetch(collections: &Collections, addresses: &[&Address]) -> anyhow::Res
         ByteSize(room)
     );
     let bar = &progress::bar(bytes);
-    let fetches = stream::iter(blocks).map(|(id, block)| async move {
-        collections.blocks().warm(&block).await.map(|_| bar.inc(id.size.into()))
+    let fetches = stream::iter(&blocks).map(|(id, block)| async move {
+        collections.blocks().warm(block).await.map(|_| bar.inc(id.size.into()))
     });
     let fetched: Result<(), _> = fetches.buffer_unordered(AT_ONCE).try_collect().await;
     bar.finish_and_clear();
     fetched?;
+    for block in blocks.values() {
+        let was_pushed_out = collections.blocks().warm(block).await?;
+        ensure!(
+            !was_pushed_out,
+            "the cache cannot hold all {}: raise --file-cache, or free its disk",
+            ByteSize(bytes)
+        );
+    }
     eprintln!("{count} blocks ({}) are in the cache.", ByteSize(bytes));
     Ok(())
 }

@@ -189,6 +189,24 @@ fn a_file_that_changed_meanwhile_is_kept(flavor: Flavor) {
 }
 
 #[test]
+fn a_file_of_scattered_extents_is_put_together() {
+    let site = Site::new(Flavor::Ours);
+    let blocks = [0, 1].map(|n| random_bytes(n, 1 << 20));
+    let starts = (0..256).map(|n| (n % 2, n * 4096));
+    let tokens: String =
+        starts.clone().map(|(block, at)| format!(" {}:4096:f", (block << 20) + at)).collect();
+    let locators = blocks.each_ref().map(|block| site.client.put_block(block)).join(" ");
+    let manifest = serde_json::json!({ "manifest_text": format!(". {locators}{tokens}\n") });
+    let source = format!("keep:{}/f", site.client.create("collection", manifest));
+    let node = Node::at(&site.endpoint);
+    node.keepfs(&["cp", &source, "f"]).succeeds();
+    let expected: Vec<_> =
+        starts.flat_map(|(block, at)| blocks[block][at..][..4096].to_vec()).collect();
+    assert!(fs::read(node.join("f")).unwrap() == expected);
+    assert!(node.keepfs(&["cp", &source, "f"]).outcome().stderr.contains("1 were already there"));
+}
+
+#[test]
 fn copies_to_one_place_at_once_all_succeed() {
     let files = many_files(500, 3000);
     let site = Site::holding(Flavor::Ours, &files);

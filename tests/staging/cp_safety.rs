@@ -2,7 +2,7 @@
 
 use crate::support::data::tree;
 use crate::support::files::{names, text};
-use crate::support::proxy::Request;
+
 use crate::support::*;
 use crate::{Node, count_named, keep};
 
@@ -34,6 +34,16 @@ fn a_download_stays_inside_its_destination() {
     assert!(error.contains("out/dir\": a symlink is in the way"), "{error}");
     assert_eq!(text(node.join("out/file")), "replaced");
     assert_same_tree(&read_tree(node.join("outside")), &tree([("file", "precious\n")]));
+}
+
+#[test]
+fn a_partial_file_with_another_link_is_not_written_to() {
+    let site = Site::holding(Flavor::Ours, &tree([("f", "new")]));
+    let node = Node::at(&site.endpoint);
+    node.sh("mkdir out; printf kept > other; ln other out/.partial-keepfs-$(printf f | md5sum | head -c 32)");
+    node.keepfs(&["cp", &keep(&site, ""), "out"]).succeeds();
+    assert_same_tree(&read_tree(node.join("out")), &tree([("f", "new")]));
+    assert_eq!(text(node.join("other")), "kept");
 }
 
 #[test]
@@ -74,15 +84,18 @@ fn a_download_sets_no_special_bits_and_replaces_no_special_file() {
 }
 
 #[test]
-fn a_corrupt_block_leaves_the_old_file() {
+fn a_corrupt_block_fails_only_its_files() {
     let site = Site::holding(Flavor::Ours, &tree([("f", "the new content")]));
+    site.put("g", "healthy");
+    let healthy = keepfs::manifest::Digest::of(b"healthy").to_string();
     let proxy = Proxy::start(&site.endpoint);
-    proxy.always(Request::is_block_read, Fault::Corrupt);
+    proxy.always(move |it| it.is_block_read() && !it.path.contains(&healthy), Fault::Corrupt);
     let node = Node::at(&proxy);
     node.sh("mkdir out; printf old > out/f");
-    let error = node.keepfs(&["cp", "--retries=0", &keep(&site, ""), "out"]).fails();
+    let error =
+        node.keepfs(&["cp", "--retries=0", "--memory=64MiB", &keep(&site, ""), "out"]).fails();
     assert!(error.contains("corrupt"), "{error}");
-    assert_same_tree(&read_tree(node.join("out")), &tree([("f", "old")]));
+    assert_same_tree(&read_tree(node.join("out")), &tree([("f", "old"), ("g", "healthy")]));
 }
 
 #[test]
@@ -106,7 +119,7 @@ fn mistaken_arguments_are_explained() {
     let unknown = format!("keep:{}-4zz18-000000000000000", &site.uuid[..5]);
     for (words, cause) in [
         (&["a", &site.uuid][..], "write a collection as keep:ID/path"),
-        (&["a", "keep:results"], "not a collection's uuid"),
+        (&["a", "keep:results"], "expected a collection's uuid"),
         (&["a", "keep:zzzzz-j7d0g-000000000000000"], "is a project"),
         (&["a", &format!("keep:{hash}")], "cannot change"),
         (&["a", &unknown], "does not exist"),

@@ -57,6 +57,7 @@ fn a_warm_cache_needs_no_fetch_and_a_bad_one_does_no_harm() {
     let flags = ["--disk-cache-dir", full.path().to_str().unwrap()];
     read_inputs(&node, &site, "in", &flags, &script);
     node.keepfs(&["warm", &keep(&site, "")]).args(flags).fails();
+    node.keepfs(&["warm", "--file-cache=4MiB", "--disk-cache-dir=small", &keep(&site, "")]).fails();
     assert!(
         node.keepfs(&["warm", "--ram-cache", &keep(&site, "")]).fails().contains("no disk cache")
     );

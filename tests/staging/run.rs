@@ -137,7 +137,8 @@ fn other_signals_reach_the_command() {
 fn a_writer_that_outlives_the_command_is_waited_for() {
     let site = Site::new(Flavor::Ours);
     let node = Node::at(&site.endpoint);
-    job(&node, &site, &[], "exec 3> out/late; (sleep 0.3; echo whole >&3) &").succeeds();
+    job(&node, &site, &[], "(sleep 0.3; echo whole > out/late) &").succeeds();
+    job(&node, &site, &["--grace=1.2"], "sleep 60 &").succeeds();
     let script = "exec 3> out/cut; echo part >&3; (while [ -e out/cut ]; do sleep 0.05; done) &";
     let outcome = job(&node, &site, &["--grace=0.1"], script).outcome();
     assert_eq!(outcome.status.code(), Some(74));

@@ -254,6 +254,9 @@ fn a_journal_of_a_newer_format_is_refused_and_left_alone() {
 
     fs::write(&journal, &newer).unwrap();
     assert!(send.fails().contains("format version 99"));
+    let mut job = site.endpoint.keepfs();
+    job.env("HOME", mount.home()).current_dir(mount.home());
+    job.args(["run", "--out", &format!("out={}", site.uuid), "--", "true"]).succeeds();
     assert!(fs::read(&journal).unwrap() == newer && site.tree().is_empty());
     fs::write(&journal, ours).unwrap();
     send.succeeds();
@@ -279,7 +282,7 @@ fn a_mount_leaves_the_journal_of_a_live_one_alone() {
     let site = Site::new(Flavor::Ours);
     let (proxy, mount) = cut_off_mount(&site);
     files::append(mount.join("log"), "x").unwrap();
-    send_journals(&site, &mount).succeeds();
+    assert!(send_journals(&site, &mount).fails().contains("still runs"));
     assert!(site.tree().is_empty());
     proxy.heal();
     assert_same_tree(&site.settled([&mount]), &tree([("log", "x")]));

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::arvados::md5;
+use crate::arvados::{self, md5};
 use crate::blocks::{self, Blocks, Content};
 use crate::manifest::{BlockId, Extent, Extents};
 
@@ -10,11 +10,17 @@ pub fn is_whole_block(extent: &Extent) -> bool {
     extent.len == extent.block.id().size
 }
 
+/// Whether the trouble is with one block, and not with the way to Keep.
+pub fn is_lost_block(error: &blocks::Error) -> bool {
+    matches!(error, blocks::Error::Get(_, cause)
+        if matches!(cause, arvados::Error::Corrupt { .. }) || matches!(cause.status(), Some(404 | 500 | 502)))
+}
+
 /// One thread's. It holds on to its last block, which the other threads' downloads could push out
-/// of the cache between one small file and the next.
+/// of the cache between one small file and the next; or to the reason why that could not be read.
 pub struct Fetcher {
     blocks: Blocks,
-    last: Option<(BlockId, Vec<Bytes>)>,
+    last: Option<(BlockId, Result<Vec<Bytes>, blocks::Error>)>,
 }
 
 impl Fetcher {
@@ -23,25 +29,31 @@ impl Fetcher {
     }
 
     pub async fn read(&mut self, stored: &[Extent]) -> Result<Vec<Bytes>, blocks::Error> {
+        // A packed file lies in one block or two. A file that was written at random goes back and forth.
+        if stored.len() > 2 {
+            self.last = None;
+            return self.read_through_cache(stored).await;
+        }
         let mut chunks = Vec::new();
         for Extent { block, offset, len } in stored {
             let pages = match self.last.take().filter(|(id, _)| *id == block.id()) {
                 Some((_, pages)) => pages,
-                None => {
-                    let whole = Content::from(&Extents::from_iter([Extent::whole(block.clone())]));
-                    self.blocks.reader().read(&whole, 0, block.id().size as usize).await?
-                }
+                None => self.read_through_cache(&[Extent::whole(block.clone())]).await,
             };
             let (mut start, mut end) = (*offset as usize, (offset + len) as usize);
-            for page in &pages {
+            for page in self.last.insert((block.id(), pages)).1.as_ref().map_err(Clone::clone)? {
                 if start < end.min(page.len()) {
                     chunks.push(page.slice(start..end.min(page.len())));
                 }
                 (start, end) = (start.saturating_sub(page.len()), end.saturating_sub(page.len()));
             }
-            self.last = Some((block.id(), pages));
         }
         Ok(chunks)
+    }
+
+    async fn read_through_cache(&self, stored: &[Extent]) -> Result<Vec<Bytes>, blocks::Error> {
+        let content = Content::from(&Extents::from_iter(stored.iter().cloned()));
+        self.blocks.reader().read(&content, 0, content.len() as usize).await
     }
 
     /// A whole block is known by its hash. Only a part of one has to be fetched.
@@ -53,16 +65,15 @@ impl Fetcher {
         if local.len() != stored.iter().map(|extent| extent.len as usize).sum::<usize>() {
             return Ok(false);
         }
-        for extent in stored {
-            let mut ours = local.split_to(extent.len as usize);
-            let is_same = if is_whole_block(extent) {
-                md5::digest([ours]).await == extent.block.id().md5
-            } else {
-                match self.read(std::slice::from_ref(extent)).await {
-                    // A copy is the way to repair a file whose block is lost.
-                    Err(error) if error.status() == Some(404) => false,
-                    theirs => theirs?.iter().all(|theirs| ours.split_to(theirs.len()) == theirs),
+        for run in stored.chunk_by(|one, next| !is_whole_block(one) && !is_whole_block(next)) {
+            let is_same = match run {
+                [whole] if is_whole_block(whole) => {
+                    md5::digest([local.split_to(whole.len as usize)]).await == whole.block.id().md5
                 }
+                _ => match self.read(run).await {
+                    Err(error) if is_lost_block(&error) => false,
+                    theirs => theirs?.iter().all(|theirs| local.split_to(theirs.len()) == theirs),
+                },
             };
             if !is_same {
                 return Ok(false);

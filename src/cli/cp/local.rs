@@ -167,8 +167,14 @@ impl<'a> Slot<'a> {
         let name = partial_name(self.name);
         let mode = Mode::from_raw_mode(permissions(meta).unwrap_or(0o666) | 0o600);
         loop {
-            let flags = SAFELY | OFlags::RDWR | OFlags::CREATE;
-            let file = File::from(at::openat(&self.dir, &name, flags, mode)?);
+            let open = |flags| at::openat(&self.dir, &name, SAFELY | OFlags::RDWR | flags, mode);
+            let (file, is_new) = match open(OFlags::CREATE | OFlags::EXCL) {
+                Err(Errno::EXIST) => match open(OFlags::empty()) {
+                    Err(Errno::NOENT) => continue,
+                    earlier => (File::from(earlier?), false),
+                },
+                new => (File::from(new?), true),
+            };
             match file.lock() {
                 // Lustre, for one, may be mounted without locks.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::ENOLCK)) => {
@@ -176,9 +182,17 @@ impl<'a> Slot<'a> {
                 locked => locked?,
             }
             let opened = file.metadata()?;
-            if self.stat(&name)?.is_some_and(|named| named.st_ino == opened.ino()) {
+            if self.stat(&name)?.is_none_or(|named| named.st_ino != opened.ino()) {
+                continue;
+            }
+            // Another user's file could be read by them, and another link to it may be anywhere.
+            let is_ours = opened.is_file()
+                && opened.nlink() == 1
+                && opened.uid() == rustix::process::geteuid().as_raw();
+            if is_new || is_ours {
                 return Ok(Partial { slot: self, name, file, inherited: opened.len() });
             }
+            at::unlinkat(&self.dir, &name, AtFlags::empty())?;
         }
     }
 }

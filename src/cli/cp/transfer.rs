@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::fetcher::Fetcher;
+use super::fetcher::{Fetcher, is_lost_block};
 use super::local::LastDir;
 use crate::blocks::Blocks;
 use crate::cli::progress;
+use crate::commit;
 use crate::manifest::MAX_BLOCK_SIZE;
 
 /// More blocks than this do not move at once anyway.
@@ -159,11 +160,10 @@ impl Transfer {
 
 /// Whether the trouble is with the server or the disk, and not with one file.
 fn is_general(error: &anyhow::Error) -> bool {
-    use crate::{blocks, commit};
     let is_full = |error: &std::io::Error| {
         matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EROFS))
     };
     error.downcast_ref().is_some_and(is_full)
-        || error.downcast_ref().is_some_and(|error: &blocks::Error| error.status() != Some(404))
+        || error.downcast_ref().is_some_and(|error| !is_lost_block(error))
         || error.downcast_ref().is_some_and(|error| !matches!(error, commit::Error::Refused(_)))
 }

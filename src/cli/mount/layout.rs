@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 
 use crate::arvados::kind;
-use crate::cli::place;
+use crate::cli::place::collection_id;
 use crate::fs::Entry;
 use crate::fs::views::{Fixed, Views};
 
@@ -154,10 +154,6 @@ async fn custom(views: &Arc<Views>, parts: BTreeMap<&str, Part>) -> anyhow::Resu
         entries.push((name.to_owned(), entry));
     }
     Ok(Fixed::entry(entries))
-}
-
-fn collection_id(text: &str) -> anyhow::Result<String> {
-    place::collection_id(text.trim().trim_start_matches("keep:").trim_end_matches('/'))
 }
 
 fn project_uuid(text: &str) -> anyhow::Result<String> {

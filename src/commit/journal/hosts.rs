@@ -45,6 +45,11 @@ impl Journals<'_> {
         list(&self.dir_of(host)).into_iter().filter(is_unlocked)
     }
 
+    /// How many this host has, abandoned or not.
+    pub fn count(&self) -> usize {
+        list(&self.dir()).len()
+    }
+
     /// The other hosts that have a journal which, as far as can be seen from here, is abandoned.
     pub fn other_hosts(&self) -> Vec<String> {
         let names = entries(&self.state_dir.join("journal")).map(|entry| entry.file_name());

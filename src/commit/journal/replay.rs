@@ -19,10 +19,11 @@ use crate::commit::replica::Replica;
 use crate::commit::worker::Inheritance;
 
 /// Oldest first. A journal that cannot be sent stays where it is, for the next mount to try.
+/// That is logged, and is no failure of this process, which accepted none of those changes.
 pub(in crate::commit) async fn replay_abandoned(replica: &Arc<Replica>) {
     for path in hosts::list(&directory(replica)) {
         if let Err(error) = replay(replica, &path).await {
-            replica.context.note_loss(error);
+            replica.context.note_error(error.to_string());
         }
     }
 }
@@ -69,7 +70,7 @@ async fn replay(replica: &Arc<Replica>, path: &Path) -> Result<(), Error> {
     if let Some(error) = damage {
         let copy = path.with_extension("damaged");
         std::fs::copy(path, &copy).map_err(Error::local(&copy))?;
-        replica.context.note_loss(Error::Journal(copy, error));
+        replica.context.note_error(Error::Journal(copy, error).to_string());
     }
     let len = records.position as u64;
     file.set_len(len).map_err(Error::local(path))?;

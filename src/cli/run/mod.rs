@@ -1,5 +1,7 @@
 //! `keepfs run`: mounts, runs a job, stores what it wrote, and unmounts.
 
+mod job;
+
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -8,18 +10,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use futures::future::{join_all, try_join_all};
-use futures::{Stream, StreamExt};
-use rustix::process::Signal;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::time::timeout;
 
-use super::child::{self, Child};
+use self::job::{Ending, Job};
 use super::connect::{Connect, Connection, Use};
 use super::place::{NewCollections, collection_id, new_name};
-use super::{mount, mounts, values};
+use super::{child, mount, mounts, values};
 use crate::commit::Collections;
 use crate::fs::{Entry, Fs};
 use crate::fuse;
@@ -44,8 +44,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 
-    /// How long the job may go on after SIGTERM or SIGHUP, and how long processes that the command
-    /// left behind may keep outputs open
+    /// How long the job may go on after SIGTERM or SIGHUP, or after the command has ended
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, default_value = "20")]
     grace: Duration,
 
@@ -77,8 +76,7 @@ enum Wanted {
 fn split(text: &str) -> anyhow::Result<(PathBuf, &str)> {
     let at = text.find("=new:").or_else(|| text.rfind('=')).filter(|at| *at > 0);
     let (dir, id) = text.split_at(at.context("expected a directory, \"=\" and a collection")?);
-    let id = id[1..].strip_prefix("keep:").unwrap_or(&id[1..]);
-    Ok((mounts::resolve(Path::new(dir))?, id))
+    Ok((mounts::resolve(Path::new(dir))?, &id[1..]))
 }
 
 fn input(text: &str) -> anyhow::Result<Binding> {
@@ -103,12 +101,11 @@ struct Staged {
     fs: Arc<Fs>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Stored {
-    #[serde(skip_deserializing)]
     dir: String,
     uuid: String,
-    portable_data_hash: String,
+    portable_data_hash: Option<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -178,7 +175,11 @@ async fn stage(
     for Binding { dir, wanted } in bindings {
         let id = match wanted {
             Wanted::Input(id) | Wanted::Output(id) => id.clone(),
-            Wanted::NewOutput(name) => args.new.make(all.api(), name).await?,
+            Wanted::NewOutput(name) => {
+                let uuid = args.new.make(all.api(), name).await?;
+                tracing::info!("made the collection {uuid} for {dir:?}");
+                uuid
+            }
         };
         let root = Entry::Collection { collection: all.open(&id).await?, mtime: now_nanos() };
         let options = crate::fs::Options { symlinks: true, ..Default::default() };
@@ -196,118 +197,52 @@ async fn run_staged(args: &Args, staged: &[Staged], connection: Connection) -> a
         let options = fuse::Options { read_only: output.is_none(), subtype, ..Default::default() };
         fuse::mount(fs.clone(), dir, &options).map(|mount| mounts.push(mount))
     });
-    let status = match mounted {
-        Ok(()) => supervise(args, staged, &mut signals).await,
+    let outputs = staged.iter().filter(|it| it.output.is_some()).map(|it| &*it.fs).collect();
+    let ending = match mounted {
+        Ok(()) => Job { outputs, grace: args.grace }.run(&args.command, &mut signals).await,
         Err(error) => Err(error.into()),
     };
-    let closed = check_closed(staged);
     // Unmounting comes first, so that being killed while storing leaves no dead mount.
-    let unmounted = mounts.iter().map(fuse::Mount::unmount).collect::<Vec<_>>();
-    let stored = with_reminder(staged, store(staged, connection)).await;
-    let status = status?;
-    match stored.and_then(|stored| closed.map(|()| stored)) {
-        Ok(outputs) => print(args, &outputs, status),
-        Err(error) => {
-            eprintln!(
-                "keepfs: the command's status was {status}, but its output is not all stored: {error:#}"
-            );
-            return Ok(NOT_STORED);
-        }
+    for error in mounts.iter().filter_map(|mount| mount.unmount().err()) {
+        tracing::error!("{error}");
     }
-    unmounted.into_iter().collect::<Result<(), _>>()?;
-    Ok(status)
-}
-
-/// Returns the command's status, once the job is done with its outputs or its grace is over.
-async fn supervise(
-    args: &Args,
-    staged: &[Staged],
-    signals: &mut (impl Stream<Item = Signal> + Unpin),
-) -> anyhow::Result<u8> {
-    let mut child = match Child::start(&args.command) {
-        Ok(child) => child,
-        Err(status) => return Ok(status),
-    };
-    let (mut status, mut deadline, mut is_terminated) = (None, None, false);
-    let after_grace = || Instant::now() + args.grace;
-    loop {
-        if let Some(status) = status.filter(|_| is_terminated || check_closed(staged).is_ok()) {
-            if is_terminated {
-                let left = deadline.unwrap_or_else(Instant::now) - Instant::now();
-                child::stop_descendants(left).await;
-                wait_for_releases(staged).await;
-            }
+    let stored = with_reminder(staged, store(staged, connection)).await;
+    let Ending { status, is_cut_short } = ending?;
+    let failure = match stored {
+        Ok(outputs) if !is_cut_short => {
+            print(args, &outputs, status);
             return Ok(status);
         }
-        tokio::select! {
-            ended = child.status(), if status.is_none() => {
-                status = Some(ended?);
-                deadline.get_or_insert_with(after_grace);
-            }
-            Some(signal) = signals.next() => {
-                if status.is_none() {
-                    child.pass_on(signal);
-                }
-                if [Signal::TERM, Signal::HUP].contains(&signal) || status.is_some() && signal == Signal::INT {
-                    is_terminated = true;
-                    deadline.get_or_insert_with(after_grace);
-                }
-            }
-            () = sleep(POLL), if status.is_some() => {}
-            () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => break,
-        }
-    }
-    let status = match status {
-        Some(status) => status,
-        None => {
-            tracing::warn!("the command is still running after its --grace, so it is killed");
-            child::stop_descendants(Duration::ZERO).await;
-            child.status().await?
-        }
-    };
-    wait_for_releases(staged).await;
-    Ok(status)
-}
-
-const POLL: Duration = Duration::from_millis(2);
-
-/// The kernel tells of a file's last close some time after it.
-async fn wait_for_releases(staged: &[Staged]) {
-    let released = async {
-        while check_closed(staged).is_err() {
-            sleep(POLL).await;
-        }
-    };
-    let _ = timeout(Duration::from_secs(1), released).await;
-}
-
-fn check_closed(staged: &[Staged]) -> anyhow::Result<()> {
-    match staged.iter().find(|it| it.fs.status().open_for_writing > 0) {
-        None => Ok(()),
-        Some(Staged { dir, .. }) => bail!(
-            "a process that it left behind was still writing in {dir:?}. What that had written is \
-             stored; have the command wait for it, or raise --grace"
+        Ok(_) => anyhow!(
+            "a process that it left behind was still writing. What that had written is stored; \
+             have the command wait for it, or raise --grace"
         ),
-    }
+        Err(error) => error,
+    };
+    eprintln!(
+        "keepfs: the command's status was {status}, but its output is not all stored: {failure:#}"
+    );
+    Ok(NOT_STORED)
 }
 
 async fn store(staged: &[Staged], connection: Connection) -> anyhow::Result<Vec<Stored>> {
-    let api = connection.collections.api().clone();
     let finished = join_all(staged.iter().map(|staged| staged.fs.finish())).await;
     // After a failure, closing would only go through the retries again.
     finished.into_iter().collect::<Result<(), _>>()?;
-    let outputs = async {
-        let mut outputs = Vec::new();
-        for (uuid, dir) in staged.iter().filter_map(|it| Some((it.output.as_ref()?, &it.dir))) {
-            let select = json!({ "select": ["uuid", "portable_data_hash"] });
-            let record: Stored = api.get(&format!("collections/{uuid}"), select).await?;
-            outputs.push(Stored { dir: dir.to_string_lossy().into_owned(), ..record });
-        }
-        anyhow::Ok(outputs)
-    };
-    let outputs = outputs.await;
-    let closed = connection.close().await;
-    outputs.and_then(|outputs| closed.map(|()| outputs))
+    let mut outputs = Vec::new();
+    for (uuid, dir) in staged.iter().filter_map(|it| Some((it.output.clone()?, &it.dir))) {
+        let (path, select) =
+            (format!("collections/{uuid}"), json!({ "select": ["portable_data_hash"] }));
+        let record = connection.collections.api().get::<Value>(&path, select).await;
+        let record = record.inspect_err(|error| {
+            tracing::warn!("all is stored in {uuid}, but its hash is not known: {error}")
+        });
+        let portable_data_hash =
+            record.ok().and_then(|it| Some(it["portable_data_hash"].as_str()?.into()));
+        outputs.push(Stored { dir: dir.to_string_lossy().into_owned(), uuid, portable_data_hash });
+    }
+    connection.close().await?;
+    Ok(outputs)
 }
 
 /// A scheduler may not wait for the last retry, so the job's log has to say early what to do then.
@@ -327,7 +262,9 @@ async fn with_reminder<T>(staged: &[Staged], storing: impl Future<Output = T>) -
 
 fn print(args: &Args, outputs: &[Stored], status: u8) {
     use std::io::Write;
-    let line = |it: &Stored| format!("{} {} {}\n", it.uuid, it.portable_data_hash, it.dir);
+    let line = |it: &Stored| {
+        format!("{} {} {}\n", it.uuid, it.portable_data_hash.as_deref().unwrap_or("-"), it.dir)
+    };
     let text = match args.json {
         true => format!("{}\n", json!({ "status": status, "outputs": outputs })),
         false => outputs.iter().map(line).collect(),
