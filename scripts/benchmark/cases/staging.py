@@ -25,7 +25,7 @@ def put(run: Run, tree: Path, files: Mapping[str, bytes | Large]) -> None:
     # arv-put takes the contents of a folder whose name ends in a slash.
     with run.timed():
         if run.is_peer:
-            uuid = run.command("arv-put", "--silent", f"{tree}/")
+            uuid = run.command("arv-put", "--no-progress", f"{tree}/")
         else:
             uuid = run.command(run.keepfs, "cp", "--quiet", f"{tree}/.", "new:tree")
     uuid = uuid.strip()

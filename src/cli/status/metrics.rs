@@ -40,8 +40,8 @@ impl Collector for Metrics {
         let status @ Status { commits, blocks, calls, .. } = &self.0;
         let gauges = [
             ("uptime_seconds", "Time since the mount started", status.uptime as u64),
-            ("open_files", "Files that are open", status.open_files as u64),
-            ("inodes", "Inodes in memory", status.inodes as u64),
+            ("open_files", "Files that are open", status.open_files),
+            ("inodes", "Inodes in memory", status.inodes),
             ("pending_changes", "Changes that are not stored yet", commits.pending),
             ("memory_budget_bytes", "The memory for file data", blocks.memory_budget),
             ("unstored_bytes", "Written bytes in memory that Keep lacks", blocks.dirty_bytes),
