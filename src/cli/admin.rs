@@ -71,7 +71,7 @@ enum TokenTask {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let store = Store::open(&args.store.into()).await?;
+    let store = Store::open(&args.store.location()?).await?;
     let outcome = perform(&store, args.task).await;
     store.close().await;
     let (lines, code) = outcome?;

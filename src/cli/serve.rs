@@ -52,14 +52,23 @@ pub(super) struct StoreArgs {
         hide_env_values = true
     )]
     database: Option<String>,
-    /// Keep the blocks at s3://BUCKET[/PREFIX] or file:///PATH
-    #[arg(long, value_name = "URL", global = true, env = "KEEPFS_BLOCKS")]
+    /// Keep the blocks at s3://BUCKET[/PREFIX] or file:///PATH [without --data: $KEEPFS_BLOCKS]
+    #[arg(long, value_name = "URL", global = true)]
     blocks: Option<String>,
 }
 
-impl From<StoreArgs> for Location {
-    fn from(StoreArgs { data, database, blocks }: StoreArgs) -> Self {
-        Self { data, database, blocks }
+impl StoreArgs {
+    pub fn location(self) -> anyhow::Result<Location> {
+        let Self { data, database, blocks } = self;
+        let location = Location { data, database, blocks };
+        // A variable that names one store must not divert a command that names another.
+        let is_diverted = location.database.is_some()
+            && location.database == std::env::var("KEEPFS_DATABASE").ok();
+        anyhow::ensure!(
+            !(is_diverted && location.has_embedded_database()),
+            "--data names a store with its own database, and KEEPFS_DATABASE another: drop one"
+        );
+        Ok(location)
     }
 }
 
@@ -75,7 +84,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let listener = Listener::bind(args.listen, certificate.as_ref()).await?;
     let address = listener.address();
     let options = Options { stock: args.stock, signature_ttl: args.signature_ttl };
-    let server = Server::start(&args.store.into(), options, Some(listener)).await?;
+    let server = Server::start(&args.store.location()?, options, Some(listener)).await?;
     if let Some(path) = &args.settings {
         let settings = settings(address, server.first_token(), certificate.is_none());
         write_privately(path, &settings).with_context(|| format!("cannot write {path:?}"))?;
@@ -111,6 +120,20 @@ fn write_privately(path: &Path, text: &str) -> anyhow::Result<()> {
     std::fs::create_dir_all(directory)?;
     let mut file = tempfile::NamedTempFile::new_in(directory)?;
     file.write_all(text.as_bytes())?;
+    // It may hold the only copy of a token for a real cluster.
+    let earlier = std::fs::read(&path).unwrap_or_default();
+    if !earlier.is_empty() && !String::from_utf8_lossy(&earlier).contains("KEEPFS_WEBDAV_URL=") {
+        let kept = path.with_added_extension(format!("{}.old", jiff::Timestamp::now().as_second()));
+        std::fs::rename(&path, &kept)?;
+        tracing::warn!("the settings that were in {path:?} are now in {kept:?}");
+    }
+    // It may hold the only copy of a token for a real cluster.
+    let earlier = std::fs::read(&path).unwrap_or_default();
+    if !earlier.is_empty() && !String::from_utf8_lossy(&earlier).contains("KEEPFS_WEBDAV_URL=") {
+        let kept = path.with_added_extension(format!("{}.old", jiff::Timestamp::now().as_second()));
+        std::fs::rename(&path, &kept)?;
+        tracing::warn!("the settings that were in {path:?} are now in {kept:?}");
+    }
     file.persist(&path)?;
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::extract::FromRequestParts;
+use axum::http::header;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, header};
 use base64::Engine;
 use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
@@ -59,12 +59,14 @@ impl KnownTokens {
     }
 }
 
-/// The token in an `Authorization` header: Bearer, OAuth2, or the password of Basic.
-pub fn token_in(headers: &HeaderMap) -> Option<String> {
-    let (scheme, value) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+/// The token in an `Authorization` header: Bearer, OAuth2, or for WebDAV the password of Basic. A
+/// browser remembers that one, and would add it to a form or websocket from any other site.
+fn token_in(parts: &Parts) -> Option<String> {
+    let (scheme, value) =
+        parts.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     match scheme.to_ascii_lowercase().as_str() {
         "bearer" | "oauth2" => Some(value.trim().to_owned()),
-        "basic" => {
+        "basic" if parts.uri.path().starts_with(super::WEBDAV_PREFIX) => {
             let pair = base64::prelude::BASE64_STANDARD.decode(value.trim()).ok()?;
             Some(str::from_utf8(&pair).ok()?.split_once(':')?.1.to_owned())
         }
@@ -80,7 +82,7 @@ impl FromRequestParts<Server> for Caller {
             let mut pairs = url::form_urlencoded::parse(parts.uri.query()?.as_bytes());
             Some(pairs.find(|(name, _)| name == "api_token")?.1.into_owned())
         };
-        let token = token_in(&parts.headers).or_else(in_query).ok_or_else(Error::unauthorized)?;
+        let token = token_in(parts).or_else(in_query).ok_or_else(Error::unauthorized)?;
         server.authenticate(&token).await
     }
 }

@@ -125,6 +125,15 @@ impl IntoResponse for Error {
         if !matches!(self, Self::Refused(..) | Self::Update(_)) {
             tracing::error!("a request failed: {self}");
         }
-        (status, Json(json!({"errors": [format!("{:.2000}", self.to_string())]}))).into_response()
+        // Paths, addresses and what a bucket says of its credentials are not for clients.
+        let message = match self {
+            _ if status == StatusCode::INSUFFICIENT_STORAGE => "the store's disk is full".into(),
+            Self::Database(_) => "the database failed; the server's log has the cause".into(),
+            Self::File { .. } | Self::Bucket(_) => {
+                "block storage failed; the server's log has the cause".into()
+            }
+            _ => self.to_string(),
+        };
+        (status, Json(json!({"errors": [format!("{message:.2000}")]}))).into_response()
     }
 }

@@ -6,15 +6,17 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use futures::TryStreamExt;
+use tokio::time::timeout;
 
 use super::catalog::changes::release;
 use super::catalog::entry::blocks_in;
 use super::catalog::records::log;
 use super::db::{SECOND, Session, Sql, now, sql};
-use super::{Result, Store};
+use super::{Error, Result, Store};
 use crate::manifest::{BlockId, Digest, map_locators};
 
 /// Covers requests whose signatures were checked just in time, and clocks that differ.
@@ -23,8 +25,11 @@ const MARGIN: i64 = 3600 * SECOND;
 const REMOVALS_KEPT: i64 = 24 * 3600 * SECOND;
 /// A host that crashed may ask about its last request when it is back.
 const KEYS_KEPT: i64 = 30 * 24 * 3600 * SECOND;
-/// How many blocks are removed in one transaction, which holds up writers.
-const BATCH: usize = 16;
+/// How many blocks are removed at once.
+const BATCH: usize = 64;
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Well past the time in which a removal that was given up may yet take effect.
+const MARKED_FOR: i64 = 300 * SECOND;
 
 #[derive(Default)]
 pub struct Collected {
@@ -253,27 +258,49 @@ impl Store {
         rows.try_filter_map(unless_kept).try_collect().await
     }
 
-    /// A block that was stored again meanwhile stays. One that is being stored waits for its row.
+    /// A block that was stored again meanwhile stays. The rest are marked before they are removed,
+    /// and nobody writes a marked block to the volume, where a late removal would take it.
     async fn remove_blocks(
         &self,
         garbage: &[Digest],
         cutoff: i64,
         collected: &mut Collected,
     ) -> Result<()> {
-        let among = Sql::tuple(garbage.iter().copied());
+        let marked_at = now();
+        let until = marked_at + MARKED_FOR;
+        let among = || sql!(" AND md5 IN ").append(Sql::tuple(garbage.iter().copied()));
+        let mark = sql!(
+            "UPDATE blocks SET removing_until = ? WHERE stored_at < ? AND coalesce(removing_until, 0) < ?",
+            until,
+            cutoff,
+            marked_at
+        );
+        let mut transaction = self.db.write().await?;
+        let marked = transaction.fetch(mark.append(among()).push(" RETURNING md5")).await?;
+        transaction.commit().await?;
+        let remove = |md5: Result<Digest>| async move {
+            if now() > marked_at + MARKED_FOR / 4 {
+                return Err(Error::Interrupted);
+            }
+            timeout(REMOVAL_TIMEOUT, self.volume.remove(md5?))
+                .await
+                .map_err(|_| Error::Interrupted)?
+        };
+        let md5s: Vec<_> = marked.iter().map(|row| row.digest(0)).collect();
+        futures::future::try_join_all(md5s.into_iter().map(remove)).await?;
+
         let mut transaction = self.db.write().await?;
         let delete =
-            sql!("DELETE FROM blocks WHERE stored_at < ? AND md5 IN ", cutoff).append(among);
-        let rows = transaction.fetch(delete.push(" RETURNING md5, size")).await?;
-        let md5s = rows.iter().map(|row| row.digest(0)).collect::<Result<Vec<_>>>()?;
-        // Every removal must have ended before the rows are let go, also if one fails.
-        let removals = futures::future::join_all(md5s.iter().map(|md5| self.volume.remove(*md5)));
-        removals.await.into_iter().collect::<Result<()>>()?;
-        for (md5, row) in md5s.into_iter().zip(&rows) {
-            transaction.defer(sql!("DELETE FROM first_uses WHERE md5 = ?", md5));
+            sql!("DELETE FROM blocks WHERE removing_until = ? AND stored_at < ?", until, cutoff);
+        for row in transaction.fetch(delete.append(among()).push(" RETURNING md5, size")).await? {
+            transaction.defer(sql!("DELETE FROM first_uses WHERE md5 = ?", row.digest(0)?));
             collected.blocks += 1;
             collected.bytes += row.get::<i64>(1)? as u64;
         }
+        transaction.defer(
+            sql!("UPDATE blocks SET removing_until = NULL WHERE removing_until = ?", until)
+                .append(among()),
+        );
         transaction.commit().await
     }
 }

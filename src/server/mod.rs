@@ -32,6 +32,7 @@ pub use self::admin::{Checked, TokenInfo, UserInfo};
 pub use self::auth::Caller;
 use self::auth::KnownTokens;
 use self::blocks::Volume;
+use self::catalog::changes::Listings;
 pub use self::catalog::listing::check_filters;
 use self::catalog::manifests::Snapshots;
 use self::db::Db;
@@ -45,6 +46,8 @@ use crate::arvados::Settings;
 
 /// Two weeks, as in Arvados.
 pub const DEFAULT_SIGNATURE_TTL: u32 = 14 * 24 * 3600;
+
+const WEBDAV_PREFIX: &str = "/c=";
 
 pub struct Options {
     /// Turns every extension off.
@@ -77,6 +80,7 @@ pub struct State {
     local_address: SocketAddr,
     known_tokens: KnownTokens,
     snapshots: Snapshots,
+    listings: Listings,
     bodies: api::BodyBudget,
     metrics: Metrics,
 }
@@ -118,6 +122,7 @@ impl Server {
             local_address: local.address(),
             known_tokens: KnownTokens::new(),
             snapshots: Snapshots::new(),
+            listings: Listings::default(),
             bodies: api::BodyBudget::default(),
             metrics: Metrics::new(),
         }));

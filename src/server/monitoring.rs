@@ -66,7 +66,7 @@ pub fn area_of(path: &str) -> &'static str {
         ("/discovery/", "api"),
         ("/keepfs/v1/tokens", "tokens"),
         ("/keepfs/", "api"),
-        ("/c=", "webdav"),
+        (super::WEBDAV_PREFIX, "webdav"),
         ("/websocket", "events"),
         ("/_health/", "monitoring"),
         ("/metrics", "monitoring"),

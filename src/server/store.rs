@@ -47,6 +47,10 @@ impl Location {
         Ok(self.data.as_ref().ok_or_else(|| Error::Setup(missing.into()))?.join(name))
     }
 
+    pub fn has_embedded_database(&self) -> bool {
+        self.in_data(DATABASE_FILE).is_ok_and(|path| path.exists())
+    }
+
     pub(super) fn volume(&self) -> Result<Volume> {
         match &self.blocks {
             Some(url) => Volume::at(url),
@@ -61,7 +65,7 @@ impl Location {
         let (data, path) = (self.in_data("")?, self.in_data(DATABASE_FILE)?);
         if create {
             make_private_dir(&data)?;
-        } else if !path.exists() {
+        } else if !self.has_embedded_database() {
             return Err(Error::Setup(format!("there is no store in {data:?}")));
         }
         let presence = File::open(&data).map_err(Error::at(&data))?;

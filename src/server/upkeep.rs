@@ -9,6 +9,8 @@ use super::{Result, Server};
 const INTERVAL: Duration = Duration::from_secs(30);
 /// A block that came with a commit is often read soon after, or replaced.
 const MOVED_AFTER: i64 = 60 * SECOND;
+/// A collection that did not end is started again after this long.
+const RETRIED_AFTER: i64 = 3600 * SECOND;
 const COLLECTED_EVERY: i64 = 24 * 3600 * SECOND;
 
 pub async fn run(server: Server) {
@@ -47,10 +49,12 @@ async fn tidy(server: &Server) -> Result<()> {
 
 async fn collect_if_due(server: &Server) -> Result<()> {
     let every = COLLECTED_EVERY.min(i64::from(server.signature_ttl) * SECOND);
+    let (due, lease) = (now() - every, RETRIED_AFTER.min(every));
     let take_turn =
-        sql!("UPDATE store SET collected_at = ? WHERE collected_at < ?", now(), now() - every);
+        sql!("UPDATE store SET collected_at = ? WHERE collected_at < ?", due + lease, due);
     if server.db.execute(take_turn).await? > 0 {
         let collected = server.collect_garbage().await?;
+        server.db.execute(sql!("UPDATE store SET collected_at = ?", now())).await?;
         server.metrics.blocks_collected.inc_by(collected.blocks);
         if collected.blocks > 0 {
             tracing::info!("garbage collection {collected}");

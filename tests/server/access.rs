@@ -113,6 +113,12 @@ fn strangers_and_revoked_tokens_are_refused_on_every_route(rig: &Rig) {
         }
         assert!(Events::connect(&endpoint).is_none());
     }
+    // What a browser remembers from WebDAV opens nothing else.
+    let browser = reqwest::Client::builder().no_proxy().build().unwrap();
+    for (path, expected) in [(format!("c={uuid}/secret"), 200), ("arvados/v1/links".into(), 401)] {
+        let request = browser.get(format!("{}/{path}", rig.server.webdav_url()));
+        assert_eq!(Reply::to(request.basic_auth("me", Some(&rig.server.token))).status, expected);
+    }
     assert_eq!(owner.tree(&uuid), tree([("secret", "content")]));
 }
 
@@ -154,7 +160,10 @@ fn sharing_gives_its_level_and_no_more(rig: &Rig) {
     let take = json!({"group": {"owner_uuid": guest_uuid}});
     assert_eq!(guest.call("PUT", &format!("groups/{outer}"), &take).status, 403);
 
+    assert_eq!(status(owner, "POST", &format!("groups/{outer}/trash")), 200);
     assert_eq!(status(owner, "DELETE", &format!("links/{grant}")), 200);
+    assert_eq!(status(&guest, "POST", &format!("groups/{outer}/untrash")), 404);
+    assert_eq!(status(owner, "POST", &format!("groups/{outer}/untrash")), 200);
     assert_eq!(status(&guest, "GET", &format!("collections/{deep}")), 404);
     share(owner, &deep, &guest_uuid, "can_write");
     guest.put_file(&deep, "c", "three");

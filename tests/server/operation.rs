@@ -10,14 +10,17 @@ use serde_json::json;
 use crate::commits::inline_write;
 use crate::rig::{Events, Rig, ask, status, update};
 use crate::support::data::tree;
-use crate::support::{Endpoint, Flavor, Process, Reply, Run, Server, Store, eventually, scratch};
+use crate::support::{
+    Endpoint, Flavor, Process, Reply, Run, Server, Store, eventually, scratch, sh,
+};
 
 #[test]
 fn it_announces_itself_privately_and_stops_cleanly() {
     let (store, dir) = (Store::default(), scratch());
     let manager = UnixDatagram::bind(dir.path().join("notify")).unwrap();
     manager.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    let settings = dir.path().join("new/settings.conf");
+    let settings = dir.path().join("settings.conf");
+    fs::write(&settings, "ARVADOS_API_TOKEN=for a real cluster").unwrap();
     let mut command = store.command(&["serve", "--listen", "localhost:0"]);
     command.arg("--settings").arg(&settings).env("NOTIFY_SOCKET", dir.path().join("notify"));
     let mut process = Process::spawn("the server", command);
@@ -25,6 +28,7 @@ fn it_announces_itself_privately_and_stops_cleanly() {
     let length = manager.recv(&mut message).unwrap();
     assert_eq!(message[..length].trim_ascii(), b"READY=1");
 
+    assert_eq!(sh(&dir, "cat settings.conf.*.old"), "ARVADOS_API_TOKEN=for a real cluster");
     let endpoint = Endpoint::from_settings(&settings);
     let client = endpoint.client();
     client.put_file(&client.new_collection(), "a", "foo");

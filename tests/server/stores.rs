@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use keepfs::manifest::Digest;
 use serde_json::{Value, json};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
@@ -12,7 +13,7 @@ use crate::rig::{Place, Rig, ask, project, share, update};
 use crate::support::data::tree;
 use crate::support::wait::{RUNTIME, beside};
 use crate::support::{
-    Client, Flavor, Postgres, Run, S3, Server, Store, eventually, in_parallel, read_tree, sh,
+    Client, Flavor, Postgres, Reply, Run, S3, Server, Store, eventually, in_parallel, read_tree, sh,
 };
 
 const NEWER: &str =
@@ -59,6 +60,8 @@ fn a_store_is_used_only_with_its_own_blocks() {
     assert!(other.command(&["admin", "check"]).fails().contains("there is no store"));
     assert!(serve(store, &blocks_of(&other)).contains("does not hold this store's blocks"));
     assert!(serve(&other, &blocks_of(store)).contains("a store with another database"));
+    let diverted = store.command(&["admin", "gc"]).env("KEEPFS_DATABASE", "another").fails();
+    assert!(diverted.contains("KEEPFS_DATABASE"));
     assert!(serve(&other, "blocks").contains("file:///PATH"));
     store.command(&["admin", "check", "--blocks", &blocks_of(store)]).succeeds();
 }
@@ -177,4 +180,35 @@ fn a_backup_taken_beside_a_writer_restores() {
     backup.command(&["admin", "check"]).succeeds();
     let restored = Server::on(&backup, Flavor::Ours).client().tree(&uuid);
     assert!(restored.len() > 5 && restored["first"] == b"kept");
+}
+
+#[test]
+fn damaged_rows_are_named_and_a_block_in_one_can_be_repaired() {
+    let rig = Rig::embedded(&[]);
+    let (client, store) = (&rig.client, rig.place.store.path());
+    let (one, other) = (client.new_collection(), client.new_collection());
+    update(client, &one, inline_write("/a", b"foo")).ok();
+    client.put_file(&other, "b", "bar");
+    on_sqlite(&store, "UPDATE blocks SET bytes = x'000000' WHERE bytes IS NOT NULL");
+    on_sqlite(&store, "UPDATE entries SET node = x'ff' WHERE path_key = x'0062'");
+    let faults = rig.place.command(&["admin", "check"]).outcome().stdout;
+    for fault in [format!("{one}: \"a\" needs"), format!("{other}: a row")] {
+        assert!(faults.contains(&fault), "{faults}");
+    }
+    // What a damaged row names is unknown, so nothing may be collected.
+    assert!(rig.place.command(&["admin", "gc"]).fails().contains("damaged"));
+    client.put_block(b"foo");
+    assert_eq!(client.tree(&one), tree([("a", "foo")]));
+}
+
+#[test]
+fn a_block_is_not_taken_while_its_removal_may_still_land() {
+    let rig = Rig::embedded(&[]);
+    let put =
+        || Reply::to(rig.client.request("PUT", &format!("/{}", Digest::of(b"foo"))).body("foo"));
+    put().ok();
+    on_sqlite(&rig.place.store.path(), "UPDATE blocks SET removing_until = stored_at + 300000000");
+    assert_eq!(put().status, 503);
+    on_sqlite(&rig.place.store.path(), "UPDATE blocks SET removing_until = stored_at");
+    put().ok();
 }

@@ -1,6 +1,6 @@
 //! Checking that a store holds all that its collections name.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use axum::http::StatusCode;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -10,7 +10,7 @@ use crate::manifest::{BlockId, Node, parse};
 use crate::server::catalog::entry::load_tree;
 use crate::server::catalog::head::Head;
 use crate::server::catalog::manifests::{print_unsigned, spelled_text};
-use crate::server::db::{Sql, sql};
+use crate::server::db::sql;
 use crate::server::gc::referenced;
 use crate::server::{Error, Result, Store};
 
@@ -29,7 +29,13 @@ pub struct Checked {
 impl Store {
     /// Reads every block that is named, and compares each collection's files with its record.
     pub async fn check(&self) -> Result<Checked> {
-        let mut blocks = referenced(&mut self.db.snapshot().await?, Sql::default()).await?;
+        let select = sql!("SELECT uuid, id FROM collections ORDER BY uuid");
+        let (mut blocks, mut collections) = (HashSet::new(), Vec::new());
+        for row in self.db.query().fetch(select).await? {
+            let which = sql!(" WHERE collection = ?", row.get::<i64>(1)?);
+            let named = referenced(&mut self.db.snapshot().await?, which).await;
+            collections.push((row.get::<String>(0)?, named.map(|named| blocks.extend(named))));
+        }
         blocks.remove(&BlockId::EMPTY);
         let bytes = blocks.iter().map(|block| u64::from(block.size)).sum();
         let mut checked = Checked { blocks: blocks.len(), bytes, ..Checked::default() };
@@ -41,10 +47,12 @@ impl Store {
             .await?;
         checked.faults.extend(bad.iter().map(|(id, fault)| format!("block {id} is {fault}")));
         checked.faults.sort();
-        for row in self.db.query().fetch(sql!("SELECT uuid FROM collections ORDER BY uuid")).await?
-        {
-            let uuid = row.get(0)?;
-            match self.faults_of_collection(uuid, &bad).await {
+        for (uuid, readable) in collections {
+            match self
+                .faults_of_collection(&uuid, &bad)
+                .await
+                .and_then(|faults| readable.map(|()| faults))
+            {
                 Ok(faults) => {
                     checked.faults.extend(faults.iter().map(|fault| format!("{uuid}: {fault}")))
                 }

@@ -110,11 +110,27 @@ impl Store {
             return Err(Error::bad_request("the block does not match the hash or size in the URL"));
         }
         let arrived = on_arrival();
-        // The row comes first: it waits for a collector that is removing this block, and keeps
-        // later ones away.
-        self.db.execute(record(id, crc.finalize(), None)).await.map_err(explain_collision)?;
+        let is_inline = self.reserve(id, crc.finalize()).await.map_err(explain_collision)?;
         upload.publish(md5).await?;
+        if is_inline {
+            // Readers would prefer that copy, which may be the damage that this is to repair.
+            self.db.execute(sql!("UPDATE blocks SET bytes = NULL WHERE md5 = ?", md5)).await?;
+        }
         Ok((id, arrived))
+    }
+
+    /// Keeps collectors away from a block that is about to be written to the volume. Returns
+    /// whether its row holds a copy.
+    async fn reserve(&self, id: BlockId, crc: u32) -> Result<bool> {
+        let mut transaction = self.db.write().await?;
+        let state = " RETURNING removing_until, CAST(length(bytes) AS BIGINT)";
+        let row = transaction.fetch_one(record(id, crc, None).push(state)).await?;
+        if row.get::<Option<i64>>(0)? > Some(now()) {
+            let message = format!("an unused copy of block {id} is being removed; try again");
+            return Err(Error::Refused(StatusCode::SERVICE_UNAVAILABLE, message));
+        }
+        transaction.commit().await?;
+        Ok(row.get::<Option<i64>>(1)?.is_some())
     }
 
     /// A damaged block ends in an error in place of its last chunk.
@@ -154,15 +170,20 @@ impl Store {
     /// whether there were any. The smallest stay, as a row holds them more cheaply than a file.
     pub(super) async fn move_blocks_to_volume(&self, time: i64) -> Result<bool> {
         let select = sql!(
-            "SELECT md5, stored_at, bytes FROM blocks
-             WHERE bytes IS NOT NULL AND size > 16384 AND stored_at < ? LIMIT 32",
-            time
+            "SELECT md5, stored_at, bytes, crc FROM blocks WHERE bytes IS NOT NULL AND size > 16384
+             AND stored_at < ? AND coalesce(removing_until, 0) < ? LIMIT 32",
+            time,
+            now()
         );
         let rows = self.db.query().fetch(select).await?;
         let mut moved = Vec::new();
         for row in &rows {
             let md5 = row.digest(0)?;
-            self.volume.write(md5, vec![row.get::<Vec<u8>>(2)?.into()]).await?;
+            let bytes: Vec<u8> = row.get(2)?;
+            let is_intact = i64::from(crc32fast::hash(&bytes)) == row.get::<i64>(3)?;
+            if is_intact || self.volume.read(md5).await?.is_none() {
+                self.volume.write(md5, vec![bytes.into()]).await?;
+            }
             // With another time, the row is a new one and the copy may have been collected.
             let stored_at: i64 = row.get(1)?;
             moved.push(sql!(

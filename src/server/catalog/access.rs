@@ -76,6 +76,14 @@ pub async fn require(
     uuid: &str,
     level: Level,
 ) -> Result<()> {
+    match standing_with(session, caller, uuid).await? {
+        standing if standing.under_trash => Err(Error::not_found(uuid)),
+        standing => standing.require(level, uuid),
+    }
+}
+
+/// Here the object's own place in the trash counts as well.
+pub async fn standing_with(session: &mut Session, caller: &Caller, uuid: &str) -> Result<Standing> {
     let select = match ids::infix(uuid) {
         Some(ids::COLLECTION) => "SELECT owner_uuid, trash_at FROM collections WHERE uuid = ?",
         Some(ids::GROUP) => "SELECT owner_uuid, trash_at FROM projects WHERE uuid = ?",
@@ -85,10 +93,7 @@ pub async fn require(
     let row = session.fetch_optional(sql!(select, uuid)).await?;
     let row = row.ok_or_else(|| Error::not_found(uuid))?;
     let standing = Standing::of(session, &caller.user_uuid, uuid, row.get(0)?).await?;
-    if standing.under_trash || is_past(row.get(1)?) {
-        return Err(Error::not_found(uuid));
-    }
-    standing.require(level, uuid)
+    Ok(Standing { under_trash: standing.under_trash || is_past(row.get(1)?), ..standing })
 }
 
 impl Server {

@@ -1,18 +1,19 @@
 //! What changed in a collection: as rows to write, and as text for a client that catches up.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::entry::{self, Entry};
 use super::head::Head;
 use crate::manifest::{
     DeltaWriter, Difference, Digest, Dir, File, Locator, Meta, is_portable_data_hash, path,
 };
-use crate::server::db::{Arg, Session, Sql, now, sql};
+use crate::server::db::{Arg, MAX_SNAPSHOTS, Session, Sql, now, sql};
 use crate::server::signing::Signer;
 use crate::server::{Caller, Error, Result, Server};
 
@@ -247,6 +248,15 @@ fn write_entry(writer: &mut DeltaWriter<impl FnMut(&mut String, &Locator)>, entr
     }
 }
 
+/// A long list keeps its snapshot for as long as the client takes to read, so few run at once.
+pub struct Listings(Arc<Semaphore>);
+
+impl Default for Listings {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_SNAPSHOTS * 2 / 3)))
+    }
+}
+
 /// A list of all entries.
 struct Listing {
     session: Session,
@@ -284,10 +294,12 @@ impl Listing {
         send(writer.finish()).await
     }
 
-    fn into_stream(self) -> BoxStream<'static, Result<String>> {
+    fn into_stream(self, turn: Option<OwnedSemaphorePermit>) -> BoxStream<'static, Result<String>> {
         let (sender, mut receiver) = mpsc::channel(4);
         tokio::spawn(async move {
-            if let Err(error) = self.send(&sender).await {
+            let sent = self.send(&sender).await;
+            drop(turn);
+            if let Err(error) = sent {
                 let _ = sender.send(Err(error)).await;
             }
         });
@@ -303,29 +315,46 @@ impl Server {
         id: &str,
         since: Option<i64>,
     ) -> Result<BoxStream<'static, Result<String>>> {
-        let whole = |text| futures::stream::iter([Ok(text)]).boxed();
         let signer = self.signer(caller);
-        if is_portable_data_hash(id) {
+        if let Some(since) = since.filter(|_| !is_portable_data_hash(id)) {
+            let whole = |text| futures::stream::iter([Ok(text)]).boxed();
+            if Head::readable(&mut self.db.query(), caller, id).await?.version == since {
+                return Ok(whole(Changes::default().to_text(since, &signer)));
+            }
             let mut session = self.db.snapshot().await?;
-            let named = self.resolve(&mut session, caller, id).await?;
-            let uniform = Some(named.meta());
-            let (collection, version, signer) =
-                (named.id, named.version, signer.until(named.trash_at));
-            return Ok(Listing { session, collection, version, uniform, signer }.into_stream());
+            let head = Head::readable(&mut session, caller, id).await?;
+            if head.knows_changes_since(since) {
+                let changes = Changes::since(&mut session, head.id, since).await?;
+                return Ok(whole(changes.to_text(head.version, &signer.until(head.trash_at))));
+            }
         }
-        if let Some(since) = since
-            && Head::readable(&mut self.db.query(), caller, id).await?.version == since
-        {
-            return Ok(whole(Changes::default().to_text(since, &signer)));
+        let (mut listing, files) = self.listing(caller, id).await?;
+        let mut turn = None;
+        if files > PART as i64 {
+            turn = self.listings.0.clone().try_acquire_owned().ok();
+            if turn.is_none() {
+                drop(listing);
+                turn = self.listings.0.clone().acquire_owned().await.ok();
+                (listing, _) = self.listing(caller, id).await?;
+            }
         }
+        Ok(listing.into_stream(turn))
+    }
+
+    /// Also returns about how many files it has.
+    async fn listing(&self, caller: &Caller, id: &str) -> Result<(Listing, i64)> {
+        let signer = self.signer(caller);
         let mut session = self.db.snapshot().await?;
-        let head = Head::readable(&mut session, caller, id).await?;
-        let (collection, version, signer) = (head.id, head.version, signer.until(head.trash_at));
-        Ok(match since.filter(|since| head.knows_changes_since(*since)) {
-            Some(since) => whole(
-                Changes::since(&mut session, collection, since).await?.to_text(version, &signer),
-            ),
-            None => Listing { session, collection, version, uniform: None, signer }.into_stream(),
-        })
+        let (collection, version, uniform, trash_at, files) = if is_portable_data_hash(id) {
+            let named = self.resolve(&mut session, caller, id).await?;
+            (named.id, named.version, Some(named.meta()), named.trash_at, named.files)
+        } else {
+            let head = Head::readable(&mut session, caller, id).await?;
+            (head.id, head.version, None, head.trash_at, head.file_count)
+        };
+        Ok((
+            Listing { session, collection, version, uniform, signer: signer.until(trash_at) },
+            files,
+        ))
     }
 }

@@ -154,6 +154,8 @@ impl Server {
         let key = edit.idempotency_key.clone();
         let is_fence = edit.is_empty();
         let mut attributes = std::mem::take(&mut edit.attributes);
+        // Transactions that store the same blocks in one order cannot deadlock.
+        edit.blocks.sort_by_key(|(id, _)| id.md5);
         let edit = Arc::new(edit);
         let mut reads = vec![Head::select(uuid)?];
         reads.push(sql!(

@@ -38,9 +38,11 @@ struct Stored<'a> {
     mtime: Option<i64>,
     mode: Option<u16>,
     xattrs: Option<Arc<Xattrs>>,
-    /// The block's MD5 and size, the offset and the length.
-    extents: Option<Vec<([u8; 16], u32, u32, u32)>>,
+    extents: Option<Vec<StoredExtent>>,
 }
+
+/// The block's MD5 and size, the offset and the length.
+type StoredExtent = ([u8; 16], u32, u32, u32);
 
 fn prefix(dir: &str) -> Vec<u8> {
     path::components(dir).flat_map(|name| name.bytes().chain([DOWN])).collect()

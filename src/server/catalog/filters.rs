@@ -184,8 +184,9 @@ impl<'a> Filter<'a> {
     }
 
     fn like(&self, text: Sql) -> Result<Sql> {
-        let is_whole =
-            |pattern: &&str| (pattern.len() - pattern.trim_end_matches('\\').len()) % 2 == 0;
+        let is_whole = |pattern: &&str| {
+            (pattern.len() - pattern.trim_end_matches('\\').len()).is_multiple_of(2)
+        };
         let pattern = self.operand.as_str().filter(|pattern| pattern.len() <= MAX_PATTERN_BYTES);
         let (text, pattern) = match (self.operator, pattern.filter(is_whole)) {
             ("like", Some(pattern)) => (text, pattern.to_owned()),

@@ -216,6 +216,8 @@ impl Describer {
 pub struct Named {
     pub id: i64,
     pub version: i64,
+    /// How many the collection has now.
+    pub files: i64,
     created_at: i64,
     pub trash_at: Option<i64>,
 }
@@ -241,12 +243,12 @@ impl Server {
         hash: &str,
     ) -> Result<Named> {
         if hash == BlockId::EMPTY.to_string() {
-            return Ok(Named { id: 0, version: 0, created_at: 0, trash_at: None });
+            return Ok(Named { id: 0, version: 0, files: 0, created_at: 0, trash_at: None });
         }
         let select = self
             .with_reach(caller)
             .append(sql!(
-                "SELECT id, h.version, created_at, trash_at
+                "SELECT id, h.version, created_at, trash_at, file_count
                  FROM hashes h JOIN collections t ON id = h.collection WHERE h.hash = ? AND ",
                 hash
             ))
@@ -259,6 +261,7 @@ impl Server {
             version: row.get(1)?,
             created_at: row.get(2)?,
             trash_at: row.get(3)?,
+            files: row.get(4)?,
         })
     }
 

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use serde_json::Value;
 
-use super::access::{Level, Standing, require};
+use super::access::{Level, Standing, require, standing_with};
 use super::kinds::{API_TOKENS, Kind, Record};
 use super::records::{Attributes, log, summary, text, time};
 use crate::server::db::{Session, sql};
@@ -114,12 +114,12 @@ impl Server {
     }
 }
 
-/// A permission is up to those who manage its head. Another link may be changed by those who can
+/// A permission is up to those who manage its head, even in the trash. Another link may be changed by those who can
 /// write to its owner or its head.
 async fn require_writable(session: &mut Session, caller: &Caller, record: &Record) -> Result<()> {
     let (uuid, head) = (text(record, "uuid"), text(record, "head_uuid"));
     if text(record, "link_class") == PERMISSION {
-        return require(session, caller, head, Level::Manage).await;
+        return standing_with(session, caller, head).await?.require(Level::Manage, head);
     }
     let standing =
         Standing::of(session, &caller.user_uuid, uuid, text(record, "owner_uuid")).await?;
@@ -159,5 +159,5 @@ async fn check_link(session: &mut Session, caller: &Caller, link: &Record) -> Re
     if user.is_none() || ids::infix(head) == Some(ids::USER) {
         return Err(Error::invalid("a permission leads from a user to a project or collection"));
     }
-    require(session, caller, head, Level::Manage).await
+    standing_with(session, caller, head).await?.require(Level::Manage, head)
 }

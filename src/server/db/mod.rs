@@ -29,7 +29,7 @@ use super::{Error, Result};
 
 const MAX_CONNECTIONS: u32 = 12;
 /// A snapshot can last as long as a slow client reads, so they leave connections for the rest.
-const MAX_SNAPSHOTS: usize = 6;
+pub const MAX_SNAPSHOTS: usize = 6;
 /// Those who wait for a lock in PostgreSQL hold a connection, so most wait in a lane before it.
 const LANES: usize = 64;
 const LANE_WIDTH: usize = 2;
