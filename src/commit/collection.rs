@@ -92,12 +92,13 @@ impl Collection {
         self.replica.refresh_if_answering().await;
     }
 
-    /// Whether we have just heard from the server, and have lately seen nobody else write.
+    /// Whether events flow, we have just heard from the server, and we have lately seen nobody else write.
     pub fn is_written_alone(&self) -> bool {
         const JUST_NOW: Duration = Duration::from_millis(100);
         const LATELY: Duration = Duration::from_secs(10);
         let known = self.replica.known.lock();
-        known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW)
+        self.replica.context.events_flow()
+            && known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW)
             && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
     }
 

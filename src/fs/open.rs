@@ -188,7 +188,11 @@ impl Fs {
             return self.with(|inodes| {
                 Ok((inodes.hand_out(id, parent), self.add_handle(inodes, id, flags, placement)?))
             });
-        } else if !collection.defers() && !collection.is_written_alone() {
+        }
+        // The name may have been taken a moment ago. A lone writer who reads nothing risks only a clash.
+        let skips_look =
+            collection.defers() || flags.access == Access::Write && collection.is_written_alone();
+        if !skips_look {
             volume.refresh_to_write().await?;
         }
         let (mut attr, opened, existed) = self.with(|inodes| {
