@@ -69,13 +69,17 @@ async fn fetch(collections: &Collections, addresses: &[&Address]) -> anyhow::Res
         );
     }
     let (count, bytes) = (blocks.len(), blocks.keys().map(|id| u64::from(id.size)).sum());
-    let room = collections.blocks().cache_size();
-    ensure!(
-        bytes <= room,
-        "{} do not fit in a cache of {}: raise --file-cache, here and for the jobs",
-        ByteSize(bytes),
-        ByteSize(room)
-    );
+    let check_room = || {
+        let room = collections.blocks().disk_cache_size();
+        ensure!(
+            bytes <= room,
+            "{} do not fit in a cache of {}: raise --file-cache, here and for the jobs, or free its disk",
+            ByteSize(bytes),
+            ByteSize(room)
+        );
+        Ok(())
+    };
+    check_room()?;
     let bar = &progress::bar(bytes);
     let fetches = stream::iter(&blocks).map(|(id, block)| async move {
         collections.blocks().warm(block).await.map(|_| bar.inc(id.size.into()))
@@ -83,14 +87,7 @@ async fn fetch(collections: &Collections, addresses: &[&Address]) -> anyhow::Res
     let fetched: Result<(), _> = fetches.buffer_unordered(AT_ONCE).try_collect().await;
     bar.finish_and_clear();
     fetched?;
-    for block in blocks.values() {
-        let was_pushed_out = collections.blocks().warm(block).await?;
-        ensure!(
-            !was_pushed_out,
-            "the cache cannot hold all {}: raise --file-cache, or free its disk",
-            ByteSize(bytes)
-        );
-    }
+    check_room()?;
     eprintln!("{count} blocks ({}) are in the cache.", ByteSize(bytes));
     Ok(())
 }
