@@ -14,6 +14,7 @@ from ..data import require, small_files
 from ..run import Run
 
 CLIENTS = 144
+HEADING = b"entries\n"
 
 
 def apart(run: Run, mode: str) -> None:
@@ -67,18 +68,18 @@ def retry(path: Path, entry: bytes) -> None:
 def crowd(run: Run, add: Callable[[Path, bytes], None], flags: tuple[str, ...] = ()) -> None:
     """Each client has a mount of its own, as it would on its own host."""
     entries = [b"%d\n" % number for number in range(CLIENTS)]
-    uuid = run.api.collection({"entries": b""})
+    uuid = run.api.collection({"entries": HEADING})
     with contextlib.ExitStack() as stack:
         flags += ("--disable-event-listening",)
         mounts = [stack.enter_context(run.writing(uuid, *flags)) for _ in entries]
         paths = [mount.path / "entries" for mount in mounts]
-        require(not any(path.read_bytes() for path in paths), "the file is not empty")
+        require(all(path.read_bytes() == HEADING for path in paths), "a mount reads it wrongly")
         with run.timed(mounts[0]), ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(add, paths, entries))
     with run.reading(uuid) as mount:
         require(os.listdir(mount.path) == ["entries"], "there are conflict copies")
         stored = (mount.path / "entries").read_bytes().splitlines(keepends=True)
-    require(sorted(stored) == sorted(entries), "an entry is missing or doubled")
+    require(sorted(stored) == sorted([HEADING, *entries]), "an entry is missing or doubled")
 
 
 Case("crowd-retry", "144 clients edit one file: check and retry", "tokens", peer=False)(
