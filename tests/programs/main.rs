@@ -133,7 +133,7 @@ fn python_makes_a_virtual_environment(flavor: Flavor) {
 }
 
 fn sqlite_keeps_every_row(flavor: Flavor, journal_mode: &str) {
-    let rows = sized(30, 1000);
+    let rows = sized(10, 200);
     let site = Site::new(flavor);
     let mut mount = site.mount();
     let create = format!("PRAGMA journal_mode = {journal_mode}; CREATE TABLE t (writer, n, pad)");

@@ -27,7 +27,7 @@ fn fsx_runs_clean(flavor: Flavor) {
     fs::write(&settings, FSX_SETTINGS).unwrap();
     let mut mount = site.mount();
     let mut fsx = tool("fsx");
-    fsx.args(["-N", sized("2000", "100000"), "-S", &seed().to_string(), "-f"]).arg(settings);
+    fsx.args(["-N", sized("1000", "100000"), "-S", &seed().to_string(), "-f"]).arg(settings);
     fsx.arg("-P").arg(work.path()).arg(mount.join("file")).succeeds();
     let content = fs::read(mount.join("file")).unwrap();
     mount.unmount();

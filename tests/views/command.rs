@@ -270,6 +270,20 @@ fn storage_classes_go_with_new_collections() {
 }
 
 #[test]
+fn only_the_flags_for_memory_size_the_memory() {
+    let site = Site::new(Flavor::Ours);
+    for (flags, mebibytes) in [
+        ("--file-cache 100GiB", 384),
+        ("--ram-cache --file-cache 134217728", 128),
+        ("--ram-cache --file-cache 0", 384),
+        ("--ram-cache --disk-cache --file-cache 1GiB --memory 64MiB", 64),
+    ] {
+        let mount = site.mount_with(&flags.split(' ').collect::<Vec<_>>());
+        assert_eq!(mount.status()["blocks"]["memory_budget"], mebibytes << 20, "{flags}");
+    }
+}
+
+#[test]
 fn a_local_store_has_views_too() {
     let store = scratch();
     let mut command = keepfs();

@@ -45,6 +45,8 @@ fn a_project_shows_its_collections_and_subprojects(flavor: Flavor) {
         assert_eq!(errno(fs::metadata(mount.join("trashed"))), Some(Errno::NOENT));
         assert_eq!(names(&mount), ["[1] \"odd\" %_\\ é", "plain", "twin"]);
     }
+    assert_eq!(sh(&mount, "stat -c %A ."), "drwxr-xr-x\n");
+    assert_eq!(sh(&project.mount(&["--read-only"]), "stat -c %A ."), "dr-xr-xr-x\n");
     let record = text(mount.join("twin/.arvados#project"));
     assert!(record.contains("\n    \"name\": \"twin\",\n") && record.ends_with("}\n"), "{record}");
     assert_eq!(serde_json::from_str::<Value>(&record).unwrap()["uuid"], twin);

@@ -190,7 +190,7 @@ impl View for Project {
     }
 
     fn is_writable(&self) -> bool {
-        self.owner.lock().can_write
+        self.views().collections.options().writable && self.owner.lock().can_write
     }
 
     fn mtime(&self) -> i64 {
