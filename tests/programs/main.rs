@@ -82,7 +82,7 @@ fn copies_a_tree(flavor: Flavor, copy: &str, again: &str) {
     shell(&mount, copy).env("SOURCE", source.path()).succeeds();
     check(&mount, true);
     mount.unmount();
-    check(&site.mount(), flavor == Flavor::Ours);
+    check(site.mount().path(), flavor == Flavor::Ours);
     sh(&source, "chmod -R u+w .");
 }
 
@@ -117,7 +117,7 @@ fn make_builds_once(flavor: Flavor) {
     assert_eq!(sh(&mount, "make"), nothing_to_do);
     assert_eq!(sh(&mount, "sed -i s/1/0/ part.c; make | wc -l; ./program"), "2\n");
     mount.unmount();
-    assert_eq!(sh(&site.mount(), "./program; make"), nothing_to_do);
+    assert_eq!(sh(site.mount().path(), "./program; make"), nothing_to_do);
 }
 
 fn python_makes_a_virtual_environment(flavor: Flavor) {
@@ -129,7 +129,7 @@ fn python_makes_a_virtual_environment(flavor: Flavor) {
     let import = "venv/bin/python -c 'import module; print(module.answer)'";
     assert_eq!(sh(&mount, import), "42\n");
     mount.unmount();
-    assert_eq!(sh(&site.mount(), import), "42\n");
+    assert_eq!(sh(site.mount().path(), import), "42\n");
 }
 
 fn sqlite_keeps_every_row(flavor: Flavor, journal_mode: &str) {
@@ -151,7 +151,7 @@ fn sqlite_keeps_every_row(flavor: Flavor, journal_mode: &str) {
     assert_eq!(sh(&mount, check), expected);
     mount.unmount();
     assert_eq!(site.tree().keys().collect::<Vec<_>>(), ["db"]);
-    assert_eq!(sh(&site.mount(), check), expected);
+    assert_eq!(sh(site.mount().path(), check), expected);
 }
 
 fn sqlite_keeps_every_row_with_a_rollback_journal(flavor: Flavor) {

@@ -46,7 +46,7 @@ fn a_project_shows_its_collections_and_subprojects(flavor: Flavor) {
         assert_eq!(names(&mount), ["[1] \"odd\" %_\\ é", "plain", "twin"]);
     }
     assert_eq!(sh(&mount, "stat -c %A ."), "drwxr-xr-x\n");
-    assert_eq!(sh(&project.mount(&["--read-only"]), "stat -c %A ."), "dr-xr-xr-x\n");
+    assert_eq!(sh(project.mount(&["--read-only"]).path(), "stat -c %A ."), "dr-xr-xr-x\n");
     let record = text(mount.join("twin/.arvados#project"));
     assert!(record.contains("\n    \"name\": \"twin\",\n") && record.ends_with("}\n"), "{record}");
     assert_eq!(serde_json::from_str::<Value>(&record).unwrap()["uuid"], twin);
@@ -172,7 +172,7 @@ fn mkdir_rename_and_rmdir_act_on_collections(flavor: Flavor) {
 
     project.add_collection("unseen");
     assert_eq!(errno(fs::create_dir(mount.join("unseen"))), Some(Errno::EXIST));
-    assert_eq!(names(&project.mount(&[])), ["other", "sub", "unseen"]);
+    assert_eq!(names(project.mount(&[]).path()), ["other", "sub", "unseen"]);
 }
 
 fn rmdir_spares_a_file_that_arrives_meanwhile(flavor: Flavor) {
@@ -197,7 +197,7 @@ fn an_rmdir_that_cannot_check_its_result_leaves_nothing_in_the_trash() {
     let mount = project.mount_through(&proxy, &["--retries=0"]);
     proxy.always(|request| request.path.ends_with("/trash"), Fault::DropReply);
     assert_eq!(errno(fs::remove_dir(mount.join("empty"))), Some(Errno::IO));
-    assert_eq!(names(&project.mount(&[])), ["empty"]);
+    assert_eq!(names(project.mount(&[]).path()), ["empty"]);
 }
 
 fn a_lost_reply_makes_and_moves_a_collection_once(flavor: Flavor) {
@@ -208,7 +208,7 @@ fn a_lost_reply_makes_and_moves_a_collection_once(flavor: Flavor) {
     for (script, left) in [("mkdir a", &["a"][..]), ("mv a b", &["b"]), ("rmdir b", &[])] {
         lose_a_reply();
         sh(&mount, script);
-        assert_eq!(names(&project.mount(&[])), left);
+        assert_eq!(names(project.mount(&[]).path()), left);
     }
     assert_eq!(proxy.faults(), 3);
 }
