@@ -12,7 +12,9 @@ use serde_json::{Value, json};
 
 use crate::rig::{Events, Rig, ask, status, update};
 use crate::support::data::{rng, tree};
-use crate::support::{Client, Flavor, Server, Tree, assert_same_tree, in_parallel, sized};
+use crate::support::{
+    Client, Flavor, Server, Tree, assert_same_tree, eventually, in_parallel, sized,
+};
 
 on_every_store!(
     random_updates_agree_with_a_tree_in_memory,
@@ -248,4 +250,28 @@ fn stock_has_no_extensions_and_refuses_as_arvados_does() {
     // A null manifest is an empty one.
     update(&client, &uuid, json!({"collection": {"manifest_text": null}})).ok();
     assert_eq!(client.tree(&uuid), Tree::new());
+}
+
+#[test]
+fn postgres_reads_only_the_rows_that_a_commit_needs() {
+    let mut rig = Rig::scaled(&[]);
+    let commit_ten = |uuid: &str| {
+        for version in 1..=10 {
+            update(&rig.client, uuid, inline_write(&format!("/new{version}"), b"x")).ok();
+            catch_up(&rig.client, uuid, Some(version), &Dir::default());
+        }
+    };
+    // The plans are made while the table is small.
+    commit_ten(&rig.client.new_collection());
+    let files = (0..3000).map(|index| (index.to_string(), Vec::new())).collect();
+    commit_ten(&rig.client.collection_of(&files));
+    assert!(rig.server.process.terminate().success());
+    let (postgres, database, _) = rig.services.as_ref().unwrap();
+    let others =
+        "SELECT pid FROM pg_stat_activity WHERE datname LIKE 'test%' AND pid != pg_backend_pid()";
+    eventually("all have reported", || postgres.query(database, others).is_empty());
+    let read =
+        "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'entries'";
+    let rows: u64 = postgres.query(database, read).trim().parse().unwrap();
+    assert!((20..1000).contains(&rows), "{rows} rows were read");
 }

@@ -95,14 +95,18 @@ pub fn select_paths<'a>(collection: i64, paths: impl IntoIterator<Item = &'a str
 }
 
 pub fn select_since(collection: i64, version: i64) -> Sql {
-    select(collection, sql!(" AND version > ?", version))
+    // The sum is how the index of versions spells it.
+    sql!(
+        "SELECT path_key, node FROM entries WHERE collection + 0 = ? AND version > ?",
+        collection,
+        version
+    )
 }
 
 /// The entries, parents first, of the present version or of one that a hash names.
 pub fn select_at(collection: i64, version: i64, condition: impl Fn() -> Sql) -> Sql {
-    // The sum keeps the planner off the index of versions, after which it would have to sort.
     let present = sql!(
-        "SELECT path_key, node FROM entries WHERE collection = ? AND version + 0 <= ?",
+        "SELECT path_key, node FROM entries WHERE collection = ? AND version <= ?",
         collection,
         version
     );

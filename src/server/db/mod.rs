@@ -116,6 +116,9 @@ impl Db {
                 ("synchronous_commit", "on"),
                 // A frozen process must not keep its locks.
                 ("idle_in_transaction_session_timeout", "120s"),
+                // A prepared plan outlives the small table for which a scan was the best.
+                ("enable_seqscan", "off"),
+                ("jit", "off"),
                 ("client_min_messages", "warning"),
             ])
             .disable_statement_logging();

@@ -12,7 +12,7 @@ CREATE TABLE _sqlx_migrations (
 );
 INSERT INTO "_sqlx_migrations" VALUES(1,'catalog','2027-01-04 12:28:43',1,X'C9B593FFFEF289323357D543B2A86133D0BA171250537C0FDA4481893800D400BCA52DF8CDB9F2C08868F3F5BD37C312',24376419);
 INSERT INTO "_sqlx_migrations" VALUES(2,'tokens','2027-01-04 12:28:43',1,X'B5BF570A36C166F06F5B4B2FE3007E1CD1653E492353853D900D374C8B1718BB9B58B62D692D07994A84081913D3AC32',819412);
-INSERT INTO "_sqlx_migrations" VALUES(3,'removal','2027-01-04 12:28:43',1,X'F578FBD87DCA88C2FDFC317A33A009BE51C78EDBDFEE79911A2D0018DDDF6A17F701E26952E7D8A9C918120D29034B49',3750752);
+INSERT INTO "_sqlx_migrations" VALUES(3,'removals and versions','2027-01-04 12:28:43',1,X'3728BE3631A423B6D8E559564A5B5D5BE9CF5A3849948DEDBD8D082E360263651D1171F4A06F23AB4087DCA9D09AFBCA',3750752);
 CREATE TABLE api_tokens (
     uuid TEXT PRIMARY KEY,
     owner_uuid TEXT NOT NULL,
@@ -217,7 +217,7 @@ SELECT tail_uuid AS user_uuid, head_uuid AS uuid,
 FROM links WHERE link_class = 'permission';
 CREATE INDEX collections_by_name ON collections (owner_uuid, name);
 CREATE INDEX collections_by_owner ON collections (owner_uuid, uuid);
-CREATE INDEX entries_by_version ON entries (collection, version);
+CREATE INDEX entries_by_version ON entries ((collection + 0), version);
 CREATE INDEX hashes_by_collection ON hashes (collection, version);
 CREATE INDEX blocks_to_move ON blocks (stored_at) WHERE bytes IS NOT NULL AND size > 16384;
 CREATE INDEX token_claims_by_session ON token_claims (session);
