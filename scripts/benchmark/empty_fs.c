@@ -3,6 +3,7 @@
 #define FUSE_USE_VERSION 31
 #include <errno.h>
 #include <fuse_lowlevel.h>
+#include <stddef.h>
 
 static const double TTL = 3600;
 static fuse_ino_t last_inode = FUSE_ROOT_ID;
