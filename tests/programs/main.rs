@@ -82,7 +82,7 @@ fn copies_a_tree(flavor: Flavor, copy: &str, again: &str) {
     shell(&mount, copy).env("SOURCE", source.path()).succeeds();
     check(&mount, true);
     mount.unmount();
-    check(site.mount().path(), flavor == Flavor::Ours);
+    check(&site.mount(), flavor == Flavor::Ours);
     sh(&source, "chmod -R u+w .");
 }
 
