@@ -33,7 +33,6 @@ pub use self::auth::Caller;
 use self::auth::KnownTokens;
 use self::blocks::Volume;
 use self::catalog::changes::Listings;
-pub use self::catalog::listing::check_filters;
 use self::catalog::manifests::Snapshots;
 use self::db::Db;
 pub use self::embedded::Embedded;

@@ -52,14 +52,6 @@ pub struct Page {
     pub available: Option<i64>,
 }
 
-/// Checks `filters` as a list of collections would, on both databases.
-pub fn check_filters(filters: &[Value]) -> Result<()> {
-    for filter in filters::parse(filters)? {
-        filter.to_sql(&COLLECTIONS, false).and(filter.to_sql(&COLLECTIONS, true))?;
-    }
-    Ok(())
-}
-
 impl Query {
     pub fn of_uuids(uuids: &[&str]) -> Self {
         Self {
