@@ -23,6 +23,8 @@ on_both_servers!(
     a_file_and_a_directory_keep_each_other,
     the_longest_name_has_a_conflict_copy_too,
     reject_fails_the_close_and_saves_the_bytes,
+    reject_fails_a_rename_and_every_descriptor,
+    a_name_that_was_taken_again_no_longer_leads_to_the_copy,
     overwrite_lets_the_last_close_win,
     a_mount_never_clashes_with_itself,
     a_repack_is_no_clash,
@@ -247,4 +249,30 @@ fn of_exclusive_creators_one_wins(flavor: Flavor) {
         expected.extend([(file, winner.to_string().into()), (dir, Vec::new())]);
     }
     assert_same_tree(&site.settled(&mounts), &expected);
+}
+
+fn reject_fails_a_rename_and_every_descriptor(flavor: Flavor) {
+    let site = Site::holding(flavor, &tree([("mine", "1")]));
+    let mount = site.mount_with(&[DEAF, &["--on-conflict", "reject"]].concat());
+    read_tree(&mount);
+    site.put("target", "2");
+    assert_eq!(errno(fs::rename(mount.join("mine"), mount.join("target"))), Some(Errno::BUSY));
+
+    let file = begin(&mount, "f", "rejected");
+    site.put("f", "3");
+    assert_eq!(errno(close(file.try_clone().unwrap())), Some(Errno::STALE));
+    assert_eq!(errno(file.sync_all()), Some(Errno::STALE));
+    assert_same_tree(&site.stored(), &tree([("mine", "1"), ("target", "2"), ("f", "3")]));
+}
+
+fn a_name_that_was_taken_again_no_longer_leads_to_the_copy(flavor: Flavor) {
+    let site = Site::holding(flavor, &tree([("new", "removed")]));
+    let mount = site.mount();
+    let file = begin(&mount, "f", "kept");
+    site.put("f", "replaced");
+    close(file).unwrap();
+    fs::rename(mount.join("new"), mount.join("f")).unwrap();
+    fs::remove_file(mount.join("f")).unwrap();
+    let stored = site.settled([&mount]);
+    assert_same_tree(&stored, &tree([(conflicts(&stored)[0], "kept")]));
 }

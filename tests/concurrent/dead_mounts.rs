@@ -12,8 +12,10 @@ use crate::support::files::*;
 use crate::support::process::Signal;
 use crate::support::proxy::Request;
 use crate::support::site::{DEAF, is_bookkeeping};
-use crate::support::{Fault, Flavor, Proxy, Site};
-use crate::support::{assert_same_tree, read_tree, sh};
+use crate::support::{Fault, Flavor, Proxy, Server, Site};
+use crate::support::{assert_same_tree, eventually, read_tree, sh};
+
+const CLAIM: &str = ".keepfs-ffffffff0123456789000001.claim";
 
 /// Lets `count` updates through, and tells when the next arrives. That one and all later are lost.
 fn cut_off_after(proxy: &Proxy, count: usize) -> mpsc::Receiver<()> {
@@ -105,16 +107,32 @@ fn a_quiet_mount_leaves_no_trace_unasked() {
 /// Arvados stores an update whose sender hung up even over later ones. Here a client does that.
 #[test]
 fn a_commit_that_a_hang_up_undid_is_made_again() {
-    let claim = ".keepfs-ffffffff0123456789000001.claim";
     let site = Site::holding(Flavor::Stock, &tree([("log", "a")]));
-    site.put(&format!("{claim}/unrelated"), "");
+    site.put(&format!("{CLAIM}/unrelated"), "");
     let earlier = json!({"collection": {"manifest_text": site.client.manifest(&site.uuid)}});
     let (proxy, mount) = site.proxied_mount(&[]);
     // A mount watches a commit for a few times as long as its request took.
     proxy.always(Request::is_update, Fault::DelayReply(Duration::from_millis(500)));
     append(mount.join("log"), "b").unwrap();
     site.client.call("PUT", &format!("collections/{}", site.uuid), &earlier).ok();
-    site.client.remove(&site.uuid, claim);
+    site.client.remove(&site.uuid, CLAIM);
     assert_same_tree(&site.settled([&mount]), &tree([("log", "ab")]));
     assert!(mount.process.log().contains("undid"));
+}
+
+#[test]
+fn a_dead_claim_does_not_trouble_a_user_who_may_only_read() {
+    let mut site = Site::on(Server::start(Flavor::Stock), &tree([("f", "content")]));
+    site.put(&format!("{CLAIM}/f"), "");
+    let (user, endpoint) = site.server().new_user("reader");
+    let link = json!({"link_class": "permission", "name": "can_read", "tail_uuid": user, "head_uuid": site.uuid});
+    site.client.create("link", link);
+    let proxy = Proxy::start(&endpoint);
+    let mut mount = site.impatient_mount(&proxy);
+    assert_eq!(names(&mount), ["f"]);
+    eventually("the mount tries to clear it", || {
+        proxy.count(|request| request.body.contains(CLAIM)) > 0
+    });
+    mount.sync();
+    mount.unmount();
 }

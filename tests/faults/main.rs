@@ -5,6 +5,7 @@ mod full_disks;
 mod fuzz;
 mod limits;
 mod network;
+mod outages;
 mod secrets;
 mod stress;
 #[path = "../support/mod.rs"]

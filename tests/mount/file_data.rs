@@ -237,3 +237,16 @@ fn reading_changes_nothing(flavor: Flavor) {
     mount.unmount();
     assert_eq!(proxy.count(|request| request.is_update() || request.is_block_write()), 0);
 }
+
+#[test]
+fn many_small_fsyncs_leave_few_extents() {
+    let (site, content) = (Site::new(Flavor::Ours), random_bytes(1, 600 << 10));
+    let mount = site.mount();
+    let mut file = open(mount.join("f"));
+    for chunk in content.chunks(1 << 10) {
+        file.write_all(chunk).and_then(|()| file.sync_all()).unwrap();
+    }
+    let root = keepfs::manifest::parse(&site.client.manifest(&site.uuid)).unwrap();
+    let extents = root.file("f").unwrap().extents.iter().count();
+    assert!(extents < 300 && site.stored()["f"] == content, "{extents} extents");
+}

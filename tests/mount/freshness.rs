@@ -7,7 +7,9 @@ use crate::on_both_servers;
 use crate::support::data::{tree, try_read_tree};
 use crate::support::files::*;
 use crate::support::proxy::Request;
-use crate::support::{Fault, Flavor, Mount, Proxy, Site, Tree, eventually, read_tree, within};
+use crate::support::{
+    Fault, Flavor, Mount, Proxy, Site, Tree, assert_same_tree, eventually, read_tree, within,
+};
 
 on_both_servers!(
     a_file_replaced_by_one_of_its_size_reads_as_new,
@@ -101,4 +103,18 @@ fn a_mount_by_hash_never_changes(flavor: Flavor) {
     site.put("f", "new");
     eventually("the change is known", || text(live.join("f")) == "new");
     assert_eq!(read_tree(&fixed), files);
+}
+
+#[test]
+fn a_rename_through_one_view_shows_in_another() {
+    let site = Site::holding(Flavor::Ours, &tree([("a", "moved")]));
+    let named = serde_json::json!({"collection": {"name": "c"}});
+    site.client.call("PUT", &format!("collections/{}", site.uuid), &named).ok();
+    let mount = Mount::start(&site.endpoint, &["--read-write"]);
+    let by_id = mount.join(format!("by_id/{}/a", site.uuid));
+    assert_eq!(text(&by_id), "moved");
+    fs::rename(mount.join("home/c/a"), mount.join("home/c/b")).unwrap();
+    within(PROMISED, "the old name is gone", || !by_id.exists());
+    write(by_id, "new").unwrap();
+    assert_same_tree(&site.stored(), &tree([("a", "new"), ("b", "moved")]));
 }

@@ -148,7 +148,8 @@ fn mounts_that_take_turns_act_as_one_local_directory(flavor: Flavor) {
     super::repeat(1, |run| {
         let (site, local) = (Site::holding(flavor, &tree([("lock", "")])), scratch());
         write(local.path().join("lock"), "").unwrap();
-        let (mut mounts, mut rng) = (site.mounts(3, &[]), rng(run));
+        let mut mounts = [(); 3].map(|()| site.impatient_mount(&site.endpoint));
+        let mut rng = rng(run);
         for _ in 0..TURNS {
             let mount = &mut mounts[rng.random_range(0..3)];
             mount_s_turn(mount, local.path(), &mut rng);
