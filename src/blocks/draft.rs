@@ -1,7 +1,6 @@
 //! A file that is being written.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 
@@ -215,21 +214,19 @@ impl Blocks {
         }
         let mut drafts: Vec<_> = self.0.drafts.lock().values().filter_map(Weak::upgrade).collect();
         drafts.sort_by_cached_key(|draft| Reverse(draft.state.lock().unsent));
-        let mut chosen: HashMap<&Placement, Vec<Content>> = HashMap::new();
+        let mut uploads = Vec::new();
         for draft in &drafts {
             let mut state = draft.state.lock();
             state.unsent = 0;
             let content = state.closed().clone();
             drop(state);
             wanted = wanted.saturating_sub(content.dirty_len());
-            chosen.entry(&draft.placement).or_default().push(content);
+            // Each on its own: whoever may read one file can fetch its blocks whole.
+            uploads.extend(self.start_uploads(&[&content], &draft.placement));
             if wanted == 0 {
                 break;
             }
         }
-        let start = |(placement, contents): (&Placement, Vec<Content>)| {
-            self.start_uploads(&contents.iter().collect::<Vec<_>>(), placement)
-        };
-        chosen.into_iter().flat_map(start).collect()
+        uploads
     }
 }
