@@ -27,7 +27,10 @@ fn every_acknowledged_file_is_kept_on_postgres_and_s3() {
 
 /// Some are too large to travel with their commit.
 fn content(number: usize) -> Vec<u8> {
-    random_bytes(number as u64, if number % sized(50, 5) == 0 { 300 << 10 } else { 4 << 10 })
+    random_bytes(
+        number as u64,
+        if number.is_multiple_of(sized(50, 5)) { 300 << 10 } else { 4 << 10 },
+    )
 }
 
 fn upload_through_trouble(store: &Store, restart_database: impl FnOnce() + Send) {

@@ -29,11 +29,13 @@ pub struct Write {
     pub unless: Sql,
 }
 
+/// The uuids of a collection and of an API token.
+type Key = (String, String);
 type Waiting = (Write, oneshot::Sender<Result<bool>>);
 
-/// By collection and API token. A queue is there for as long as a task serves it.
+/// A queue is there for as long as a task serves it.
 #[derive(Clone, Default)]
-pub struct Batches(Arc<Mutex<HashMap<(String, String), Vec<Waiting>>>>);
+pub struct Batches(Arc<Mutex<HashMap<Key, Vec<Waiting>>>>);
 
 impl Batches {
     /// Returns false if it was refused, or shared its commit with one that a new lock refused.
@@ -54,7 +56,7 @@ impl Batches {
         outcome.await.unwrap_or(Err(Error::Interrupted))
     }
 
-    async fn serve(self, server: Server, caller: Caller, key: (String, String)) {
+    async fn serve(self, server: Server, caller: Caller, key: Key) {
         while let Some(batch) = self.take(&key) {
             let (writes, replies): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
             let outcome = server.edit_collection(&caller, &key.0, merge(writes)).await;
@@ -72,7 +74,7 @@ impl Batches {
     }
 
     /// The first in the queue, as far as they keep apart.
-    fn take(&self, key: &(String, String)) -> Option<Vec<Waiting>> {
+    fn take(&self, key: &Key) -> Option<Vec<Waiting>> {
         let mut queues = self.0.lock();
         let queue = queues.get_mut(key)?;
         let is_apart = |at: &usize| {
