@@ -49,7 +49,7 @@ pub fn shell(dir: impl AsRef<Path>, script: &str) -> Command {
 /// Runs a script in `dir`, requires success, and returns its standard output.
 #[track_caller]
 pub fn sh(dir: impl AsRef<Path>, script: &str) -> String {
-    shell(dir, script).succeeds()
+    shell(&dir, script).succeeds()
 }
 
 #[derive(Debug)]
