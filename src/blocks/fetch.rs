@@ -15,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinHandle;
 
 use super::disk::Entry;
+use super::download::Use;
 use super::ram::Pages;
 use super::{Blocks, Error, zeros};
 use crate::manifest::{BlockId, Extent, Locator};
@@ -60,7 +61,11 @@ impl Default for Fetches {
 
 /// Small blocks cost round trips rather than bandwidth, so more of them go at once.
 fn slots_for(id: BlockId) -> u32 {
-    if id.size > 4 << 20 { 3 } else { 1 }
+    if is_small(id) { 1 } else { 3 }
+}
+
+fn is_small(id: BlockId) -> bool {
+    id.size <= 4 << 20
 }
 
 impl Blocks {
@@ -76,7 +81,7 @@ impl Blocks {
             return Ok(false);
         }
         let _slot = self.0.fetches.wanted.acquire().await;
-        self.download_to_disk(disk, locator).await.map(|_| true)
+        self.download_to_disk(disk, locator, false).await.map(|_| true)
     }
 
     pub(super) fn sweep(
@@ -96,19 +101,20 @@ impl Blocks {
                 let slots =
                     this.0.fetches.ahead.clone().acquire_many_owned(slots_for(block.id())).await;
                 if this.is_worth_prefetching(&block) {
-                    drop(this.fetch(&block, slots.ok()));
+                    let usage = if is_small(block.id()) { Use::Soon } else { Use::Sometime };
+                    drop(this.fetch(&block, slots.ok(), usage));
                 }
             }
         })
     }
 
     /// Returns false if too many downloads are under way.
-    pub(super) fn try_prefetch(&self, block: &Arc<Locator>) -> bool {
+    pub(super) fn try_prefetch(&self, block: &Arc<Locator>, usage: Use) -> bool {
         if !self.is_worth_prefetching(block) {
             return true;
         }
         let slots = self.0.fetches.ahead.clone().try_acquire_many_owned(slots_for(block.id()));
-        slots.map(|slots| drop(self.fetch(block, Some(slots)))).is_ok()
+        slots.map(|slots| drop(self.fetch(block, Some(slots), usage))).is_ok()
     }
 
     /// Also marks the block as recently used.
@@ -133,7 +139,7 @@ impl Blocks {
         for _ in 0..2 {
             let found = match block.take() {
                 Some(block) => block,
-                None => self.fetch(locator, None).await?,
+                None => self.fetch(locator, None, Use::Soon).await?,
             };
             let entry = match found {
                 Block::Disk(entry) => entry,
@@ -175,7 +181,12 @@ impl Blocks {
     }
 
     /// Joins the block's download, or starts it. It goes on even if nobody waits.
-    fn fetch(&self, locator: &Arc<Locator>, slots: Option<OwnedSemaphorePermit>) -> Fetch {
+    fn fetch(
+        &self,
+        locator: &Arc<Locator>,
+        slots: Option<OwnedSemaphorePermit>,
+        usage: Use,
+    ) -> Fetch {
         let start = || {
             let (blocks, locator) = (self.clone(), locator.clone());
             let task = self.0.runtime.spawn(async move {
@@ -186,7 +197,7 @@ impl Blocks {
                 };
                 let outcome = match blocks.cached(&locator) {
                     Some(block) => Ok(block),
-                    None => blocks.download(&locator).await,
+                    None => blocks.download(&locator, usage).await,
                 };
                 if outcome.is_err() {
                     fetches.failed.lock().put(locator.id(), Instant::now());

@@ -72,7 +72,7 @@ impl Page {
     }
 
     /// What it grows by is left over from earlier uses, and must be overwritten.
-    pub fn set_len(&mut self, len: usize) {
+    pub(super) fn set_len(&mut self, len: usize) {
         self.len = len;
     }
 
@@ -100,17 +100,31 @@ impl Drop for Page {
 }
 
 /// Writes a full page straight to the disk if the filesystem can, and anything else as usual.
-/// Nothing else may use the file meanwhile.
 pub fn write_uncached(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     let is_aligned = bytes.len() == PAGE
         && offset.is_multiple_of(PAGE as u64)
         && bytes.as_ptr().addr().is_multiple_of(rustix::param::page_size());
-    if is_aligned && fcntl_setfl(file, OFlags::DIRECT).is_ok() {
-        let written = file.write_all_at(bytes, offset);
+    let write = || file.write_all_at(bytes, offset);
+    if is_aligned { uncached(file, write) } else { write() }
+}
+
+/// The page of `file` at `offset`, or as much as there is.
+pub fn read_uncached(file: &File, offset: u64) -> io::Result<Bytes> {
+    let mut page = Page::default();
+    page.set_len(PAGE);
+    let len = uncached(file, || file.read_at(page.as_mut(), offset))?;
+    page.set_len(len);
+    Ok(page.freeze())
+}
+
+/// Nothing else may use the file meanwhile.
+fn uncached<T>(file: &File, mut transfer: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    if fcntl_setfl(file, OFlags::DIRECT).is_ok() {
+        let outcome = transfer();
         fcntl_setfl(file, OFlags::empty())?;
-        if !written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
-            return written;
+        if !outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidInput) {
+            return outcome;
         }
     }
-    file.write_all_at(bytes, offset)
+    transfer()
 }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::download::Use;
 use super::{Blocks, Content, Error, Part, zeros};
 use crate::manifest::MAX_BLOCK_SIZE;
 
@@ -46,6 +47,11 @@ struct Pattern {
 impl Blocks {
     pub fn reader(&self) -> Reader {
         Reader { blocks: self.clone(), pattern: Mutex::default() }
+    }
+
+    /// How much of a cache one reader may fill without pushing out what the others need.
+    pub(super) fn share_of(&self, cache: u64) -> u64 {
+        cache / 8 * 7 / self.0.readers.load(Relaxed).max(1) as u64
     }
 
     /// Whether the bytes are the same, whichever blocks hold them.
@@ -142,19 +148,23 @@ impl Reader {
         }
     }
 
-    /// How much of the cache one reader may fill without pushing out what the others need.
     fn share(&self) -> u64 {
-        self.blocks.cache_size() / 4 * 3 / self.blocks.0.readers.load(Relaxed).max(1) as u64
+        self.blocks.share_of(self.blocks.cache_size())
     }
 
     fn read_ahead(&self, content: &Content, range: Range<u64>, in_order: u64) {
         let window = in_order.saturating_mul(GROWTH).min(LONGEST_WINDOW);
-        let (mut room, mut seen) = (self.share().min(2 * LONGEST_WINDOW), HashSet::new());
+        let usage = if in_order > 0 { Use::Soon } else { Use::Sometime };
+        let in_memory = self.blocks.share_of(self.blocks.0.memory.left_by_writers() as u64);
+        let (mut taken, mut seen) = (0, HashSet::new());
         for block in content.blocks_within(range.start..range.end + window).take(MOST_PIECES) {
             if seen.insert(block.id()) {
-                match room.checked_sub(block.id().size.into()) {
-                    Some(left) if self.blocks.try_prefetch(&block) => room = left,
-                    _ => return,
+                taken += u64::from(block.id().size);
+                let room =
+                    if self.blocks.fits_in_memory(block.id()) { in_memory } else { self.share() };
+                if taken > room.min(2 * LONGEST_WINDOW) || !self.blocks.try_prefetch(&block, usage)
+                {
+                    return;
                 }
             }
         }

@@ -18,12 +18,14 @@ use tokio::runtime::Handle;
 
 use super::{Key, blocking};
 use crate::blocks::memory::Buffer;
-use crate::blocks::page::PAGE;
+use crate::blocks::page::{PAGE, write_uncached};
 use crate::manifest::BlockId;
 
 const STRETCH: usize = 16 << 10;
 /// Eviction goes by modification time, which a block in use renews this often.
 const TOUCH_EVERY: Duration = Duration::from_secs(1);
+/// A disk that takes longer over a page would hold up the download, unless the system buffers it.
+const SLOW_WRITE: Duration = Duration::from_millis(20);
 
 type Sum = [u8; 4];
 
@@ -106,12 +108,20 @@ pub(in crate::blocks) struct Partial {
     /// Absent once the file has its final name.
     path: Option<PathBuf>,
     len: usize,
+    is_slow: bool,
     sums: Vec<Sum>,
 }
 
 impl Partial {
     pub(super) fn new(key: Key, locked: File, path: PathBuf) -> Self {
-        Self { key, file: Arc::new(locked), path: Some(path), len: 0, sums: Vec::new() }
+        Self {
+            key,
+            file: Arc::new(locked),
+            path: Some(path),
+            len: 0,
+            is_slow: false,
+            sums: Vec::new(),
+        }
     }
 
     pub(super) fn key(&self) -> Key {
@@ -131,7 +141,13 @@ impl Partial {
         let (file, offset) = (self.file.clone(), self.len);
         self.sums.extend(sums(self.key.id, offset, &page));
         self.len += page.len();
-        blocking(move || file.write_all_at(&page, offset as u64)).await
+        let write = if self.is_slow { FileExt::write_all_at } else { write_uncached };
+        let timed = move || {
+            let started = Instant::now();
+            write(&file, &page, offset as u64).map(|()| started.elapsed())
+        };
+        self.is_slow |= blocking(timed).await? > SLOW_WRITE;
+        Ok(())
     }
 
     /// Nothing is synced: what a power cut spoils fails its checksums.

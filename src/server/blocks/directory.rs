@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 use super::Chunks;
-use crate::blocks::page::{PAGE, Page, write_uncached};
+use crate::blocks::page::{PAGE, read_uncached, write_uncached};
 use crate::server::store::{make_private_dir, sync_dir};
 use crate::server::{Error, Result};
 
@@ -36,13 +36,13 @@ fn unless_absent<T>(outcome: io::Result<T>, path: &Path) -> Result<Option<T>> {
     }
 }
 
-/// The next piece of `file`, and the file again unless that was the last.
-fn read_piece(mut file: File, path: &Path) -> Result<(Bytes, Option<File>)> {
-    let mut piece = Page::default();
-    piece.set_len(PAGE);
-    let len = file.read(piece.as_mut()).map_err(Error::at(path))?;
-    piece.set_len(len);
-    Ok((piece.freeze(), (len > 0).then_some(file)))
+/// Only a small block is worth its place in the page cache: clients cache what they read.
+fn first_piece(mut file: &File) -> io::Result<Bytes> {
+    if file.metadata()?.len() > PAGE as u64 {
+        return read_uncached(file, 0);
+    }
+    let mut whole = Vec::new();
+    file.read_to_end(&mut whole).map(|_| whole.into())
 }
 
 impl Directory {
@@ -54,14 +54,17 @@ impl Directory {
         let path = self.0.join(name);
         let opened = spawn_blocking(move || {
             let file = unless_absent(File::open(&path), &path)?;
-            file.map(|file| Ok::<_, Error>((read_piece(file, &path)?, path))).transpose()
+            let opened = file.map(|file| Ok((first_piece(&file)?, file))).transpose();
+            Ok::<_, Error>((opened.map_err(Error::at(&path))?, path))
         });
-        let Some(((first, file), path)) = opened.await?? else { return Ok(None) };
-        let rest = stream::try_unfold((file, path), |(file, path)| async move {
-            let Some(file) = file else { return Ok(None) };
-            let read = spawn_blocking(move || (read_piece(file, &path), path));
-            let (read, path) = read.await?;
-            read.map(|(piece, file)| Some((piece, (file, path))))
+        let (Some((first, file)), path) = opened.await?? else { return Ok(None) };
+        let start = (file, path, first.len() as u64);
+        let rest = stream::try_unfold(start, |(file, path, offset)| async move {
+            let read = spawn_blocking(move || (read_uncached(&file, offset), file));
+            let (piece, file) = read.await?;
+            let piece = piece.map_err(Error::at(&path))?;
+            let next = offset + piece.len() as u64;
+            Ok((next > offset).then_some((piece, (file, path, next))))
         });
         Ok(Some(stream::iter([Ok(first)]).chain(rest).boxed()))
     }
