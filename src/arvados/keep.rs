@@ -71,8 +71,10 @@ struct Inner {
 impl Keep {
     /// Makes no request: the servers are looked up when the first block moves.
     pub fn new(api: &Api, settings: &Settings) -> Self {
+        let store = settings.store.as_ref().map(|store| store.to_string_lossy());
+        let place = store.as_deref().unwrap_or(settings.base_url.as_str());
         let audience = |token: &str| {
-            let names = [settings.base_url.as_str(), &api.cluster().uuid_prefix, token];
+            let names = [place, &api.cluster().uuid_prefix, token];
             let hash = Sha256::digest(names.join("\n"));
             u128::from_be_bytes(std::array::from_fn(|index| hash[index]))
         };

@@ -51,6 +51,8 @@ pub struct Settings {
     pub insecure: bool,
     /// Keep proxies to use in place of the services that the cluster lists.
     pub keep_services: Vec<Url>,
+    /// The store of an embedded server, which names it in place of its ever-changing port.
+    pub store: Option<PathBuf>,
 }
 
 /// A value and where it was written.
@@ -61,7 +63,13 @@ struct Entry {
 
 impl Settings {
     pub fn new(base_url: Url, token: String) -> Self {
-        Self { base_url, token: Secret(token), insecure: false, keep_services: Vec::new() }
+        Self {
+            base_url,
+            token: Secret(token),
+            insecure: false,
+            keep_services: Vec::new(),
+            store: None,
+        }
     }
 
     /// Reads the environment, and `settings.conf` for whatever that leaves unset.
@@ -88,6 +96,7 @@ impl Settings {
             token: value(&entries, TOKEN, parse_token)?.ok_or(SettingsError::Missing(TOKEN))?,
             insecure: value(&entries, INSECURE, parse_flag)?.unwrap_or(false),
             keep_services: keep_services.unwrap_or_default(),
+            store: None,
         })
     }
 }

@@ -10,7 +10,7 @@ use imbl::OrdMap;
 use super::cell::{Cell, State};
 use super::page::PAGE;
 use super::zeros;
-use crate::manifest::{Extent, Extents, Locator};
+use crate::manifest::{BlockId, Extent, Extents, Locator};
 
 /// Cloning takes constant time, and changing a range takes logarithmic time.
 #[derive(Clone, Default)]
@@ -31,8 +31,17 @@ pub enum Part {
 #[derive(Clone)]
 pub(super) enum Piece {
     Stored(Extent),
-    Written { cell: Arc<Cell>, offset: u32, len: u32 },
-    Hole { block: Arc<OnceLock<Arc<Locator>>>, len: u64 },
+    Written {
+        cell: Arc<Cell>,
+        offset: u32,
+        len: u32,
+    },
+    /// The parts of a hole share one block of zeros, chosen for its first length.
+    Hole {
+        block: Arc<OnceLock<Arc<Locator>>>,
+        id: BlockId,
+        len: u64,
+    },
 }
 
 impl Piece {
@@ -41,7 +50,7 @@ impl Piece {
     }
 
     fn hole(len: u64) -> Self {
-        Self::Hole { block: Arc::default(), len }
+        Self::Hole { block: Arc::default(), id: zeros::block_for(len), len }
     }
 
     fn len(&self) -> u64 {
@@ -130,7 +139,7 @@ impl Content {
         for piece in self.pieces() {
             match (piece, piece.part()) {
                 (_, Part::Stored(extent)) => extents.push(extent),
-                (Piece::Hole { block, len }, _) => {
+                (Piece::Hole { block, len, .. }, _) => {
                     extents.extend(zeros::extents(block.get()?, *len))
                 }
                 (Piece::Written { cell, offset, len }, _) => {

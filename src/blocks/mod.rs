@@ -120,12 +120,12 @@ impl Blocks {
     /// How many bytes of blocks the cache can hold.
     pub fn cache_size(&self) -> u64 {
         let in_memory = self.0.memory.left_by_writers() as u64;
-        self.disk_cache_size().max(in_memory)
+        self.0.disk.as_ref().map_or(0, |disk| disk.capacity()).max(in_memory)
     }
 
     /// It shrinks once a download has found that the disk lacks the room.
     pub fn disk_cache_size(&self) -> u64 {
-        self.0.disk.as_ref().map_or(0, |disk| disk.capacity())
+        self.0.disk.as_ref().map_or(0, |disk| disk.measure())
     }
 
     pub fn stats(&self) -> Stats {

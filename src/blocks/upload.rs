@@ -186,21 +186,16 @@ impl Blocks {
     async fn store_holes(&self, contents: &[&Content], placement: &Placement) -> Result<(), Error> {
         let mut holes = BTreeMap::<BlockId, Vec<_>>::new();
         for piece in contents.iter().flat_map(|content| content.pieces()) {
-            if let Piece::Hole { block, len } = piece
+            if let Piece::Hole { block, id, .. } = piece
                 && block.get().is_none()
             {
-                holes.entry(zeros::block_for(*len)).or_default().push(block);
+                holes.entry(*id).or_default().push(block);
             }
         }
-        // Parts of one hole share their block, which must suit the largest of them.
-        let mut holes = Vec::from_iter(holes);
-        holes.sort_by_key(|(id, _)| std::cmp::Reverse(id.size));
         for (id, holes) in holes {
-            if holes.iter().any(|hole| hole.get().is_none()) {
-                let chunks = Vec::from_iter(zeros::bytes(id.size.into()));
-                let block = self.put_hashed(id, &chunks, placement).await?;
-                holes.iter().for_each(|hole| _ = hole.set(block.clone()));
-            }
+            let chunks = Vec::from_iter(zeros::bytes(id.size.into()));
+            let block = self.put_hashed(id, &chunks, placement).await?;
+            holes.iter().for_each(|hole| _ = hole.set(block.clone()));
         }
         Ok(())
     }

@@ -105,7 +105,10 @@ impl Connect {
             None => None,
         };
         let settings = match &embedded {
-            Some(embedded) => embedded.settings(),
+            Some(embedded) => {
+                let store = self.local.as_ref().map(std::fs::canonicalize).transpose()?;
+                Settings { store, ..embedded.settings() }
+            }
             None => Settings::load()?,
         };
         let api = Api::connect(&settings, self.retries).await?;

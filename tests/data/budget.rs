@@ -75,3 +75,18 @@ async fn queued_files_hold_up_writers_but_not_reads_or_repacks() {
     drop((queued, late));
     assert_eq!(blocks.stats().dirty_bytes, 0);
 }
+
+#[tokio::test]
+async fn files_that_are_uploaded_early_share_no_block() {
+    let rig = Rig::new();
+    let blocks = rig.blocks(in_memory(8)).await;
+    let drafts: Vec<_> = (0..60).map(|_| new_draft(&blocks)).collect();
+    for (stream, draft) in (0..).zip(&drafts) {
+        draft.write(0, &random_bytes(stream, 100 * KIB)).await.unwrap();
+    }
+    assert!(rig.puts() > 0);
+    for draft in &drafts {
+        let extents = close(&blocks, draft).await.extents().unwrap();
+        assert_eq!(extents[0].block.id().size as usize, 100 * KIB);
+    }
+}

@@ -60,3 +60,20 @@ fn streaming_either_way_stays_within_the_budget() {
         assert_eq!(reader.status()["blocks"]["bytes_received"], pages * MIB, "{cache}");
     }
 }
+
+#[test]
+fn mounts_of_a_local_store_share_the_disk_cache() {
+    let (home, bytes) = (scratch(), random_bytes(1, MIB));
+    let mount = || {
+        let mut command = crate::support::keepfs();
+        command.args(["mount", "--local"]).arg(home.path().join("store"));
+        command.args(["--disk-cache", "--disk-cache-dir"]).arg(home.path().join("cache"));
+        Mount::run(command)
+    };
+    fs::write(mount().join("file"), &bytes).unwrap();
+    for fetches in [1, 0] {
+        let reader = mount();
+        assert!(fs::read(reader.join("file")).unwrap() == bytes);
+        assert_eq!(reader.status()["blocks"]["gets"], fetches);
+    }
+}

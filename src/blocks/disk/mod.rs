@@ -94,6 +94,12 @@ impl Disk {
         self.space.capacity()
     }
 
+    /// The capacity after a look at the disk. Any failure is left for the first download to report.
+    pub fn measure(&self) -> u64 {
+        self.make_dir().and_then(|()| self.space.survey(0)).ok();
+        self.capacity()
+    }
+
     pub fn find(&self, key: Key) -> Option<Arc<Entry>> {
         let open = self.open.lock().get(&key).cloned();
         let entry = open.or_else(|| {
@@ -149,6 +155,11 @@ impl Disk {
         self.dir.join(format!("{id}-{audience:032x}"))
     }
 
+    fn make_dir(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+        require_private(&fs::symlink_metadata(&self.dir)?)
+    }
+
     fn keep_open(&self, entry: Entry) -> Arc<Entry> {
         let entry = Arc::new(entry);
         // Closing an evicted file takes long, so it happens outside the lock.
@@ -161,8 +172,7 @@ impl Disk {
         if let Some(entry) = self.find(key) {
             return Ok(Ok(Claim::Cached(entry)));
         }
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
-        require_private(&fs::symlink_metadata(&self.dir)?)?;
+        self.make_dir()?;
         let path = self.path(key).with_extension(PARTIAL);
         let file = open_private(&path, true)?;
         match file.try_lock() {

@@ -60,7 +60,7 @@ impl Space {
     }
 
     /// Evicts until there is room for at least `wanted` bytes, and returns for how many.
-    fn survey(&self, wanted: u64) -> io::Result<u64> {
+    pub fn survey(&self, wanted: u64) -> io::Result<u64> {
         let (mut files, mut used, mut on_disk) = (Vec::new(), 0, 0);
         for entry in fs::read_dir(&self.dir)? {
             // Other processes evict too.
