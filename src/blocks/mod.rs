@@ -123,7 +123,7 @@ impl Blocks {
         self.0.disk.as_ref().map_or(0, |disk| disk.capacity()).max(in_memory)
     }
 
-    /// It shrinks once a download has found that the disk lacks the room.
+    /// Its configured size, or less if the disk lacks the room. This looks at the disk.
     pub fn disk_cache_size(&self) -> u64 {
         self.0.disk.as_ref().map_or(0, |disk| disk.measure())
     }
