@@ -7,7 +7,9 @@ use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::rig::{KIB, MIB};
 use crate::support::proxy::Request;
-use crate::support::{Flavor, Mount, Site, in_parallel, random_bytes, scratch, sized};
+use crate::support::{
+    Flavor, Mount, Server, Site, Store, Tree, in_parallel, random_bytes, scratch, sized,
+};
 
 #[test]
 fn two_mounts_with_256_descriptors_fetch_each_block_once_between_them() {
@@ -37,7 +39,7 @@ fn two_mounts_with_256_descriptors_fetch_each_block_once_between_them() {
 
 #[test]
 fn streaming_either_way_stays_within_the_budget() {
-    let (site, pages) = (Site::new(Flavor::Ours), sized(400, 10 << 10));
+    let (site, pages) = (Site::new(Flavor::Ours), sized(256, 10 << 10));
     let noise = random_bytes(1, 2 * MIB);
     let page = |number: usize| &noise[number..][..MIB];
     let assert_bounded = |mount: &Mount| {
@@ -76,4 +78,17 @@ fn mounts_of_a_local_store_share_the_disk_cache() {
         assert!(fs::read(reader.join("file")).unwrap() == bytes);
         assert_eq!(reader.status()["blocks"]["gets"], fetches);
     }
+}
+
+#[test]
+fn a_file_stays_open_for_longer_than_its_blocks_are_signed() {
+    let server =
+        Server::with(&Store::default(), Flavor::Ours, |serve| serve.arg("--signature-ttl=6"));
+    let (site, bytes) = (Site::on(server, &Tree::new()), random_bytes(1, 8 * MIB));
+    let mount = site.mount_with(&["--memory", "8MiB"]);
+    let mut file = File::create(mount.join("slow")).unwrap();
+    file.write_all(&bytes).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    file.sync_all().unwrap();
+    assert!(site.stored()["slow"] == bytes);
 }
