@@ -12,6 +12,9 @@ pub trait Kernel: Send + Sync {
     /// Takes effect later, since it needs the directory's lock.
     fn forget_name(&self, parent: Ino, name: &[u8]);
 
+    /// Puts a whole file into the page cache. No read of it may be under way.
+    fn keep_data(&self, ino: Ino, data: &[u8]);
+
     /// Blocks until the reads and writes of those pages that are under way have been answered.
     fn forget_data(&self, ino: Ino, range: Range<u64>);
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
+
 use super::active::{Access, Active, Handle, Unsaved};
 use super::attributes::Permission;
 use super::inodes::{Body, Id, Inodes, Link};
@@ -119,8 +121,25 @@ impl Fs {
         }
         if flags.truncate {
             self.truncate(ino, 0)?;
+        } else if !opened.needs_flush && opened.caching == Caching::Keep {
+            self.fill_pages(ino);
         }
         Ok(opened)
+    }
+
+    /// Hands the kernel a small file that is in memory, which saves its reader a round trip. Only where
+    /// nothing can be written meanwhile.
+    fn fill_pages(&self, ino: Ino) -> Option<()> {
+        const SMALL: u64 = 32 << 10;
+        let (reader, content) = self.with(|inodes| {
+            let id = inodes.id(ino).ok()?;
+            let file = inodes.file(id).ok().filter(|file| (1..=SMALL).contains(&file.len()))?;
+            let [only] = &file.handles[..] else { return None };
+            Some((only.reader.clone(), file.content()))
+        })?;
+        let chunks = reader.read(&content, 0, SMALL as usize).now_or_never()?.ok()?;
+        self.kernel.get()?.keep_data(ino, &chunks.concat());
+        Some(())
     }
 
     /// A writer starts from the latest version, unless this mount is in the middle of its own.

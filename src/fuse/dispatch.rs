@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::errno::errno;
+use super::linger::Linger;
 use super::reply::{Loan, Reply};
 use crate::fs::{Error, Fs, INTERRUPTIBLE_AFTER};
 
@@ -20,6 +21,7 @@ use crate::fs::{Error, Fs, INTERRUPTIBLE_AFTER};
 pub(super) struct Dispatcher {
     pub fs: Arc<Fs>,
     runtime: Handle,
+    pub linger: Arc<Linger>,
     /// The calls that are waiting, each with what tells it of a signal to its caller.
     waiting: Arc<Mutex<HashMap<RequestId, CancellationToken>>>,
 }
@@ -28,7 +30,7 @@ type Caught<T> = std::thread::Result<Result<T, Error>>;
 
 impl Dispatcher {
     pub fn new(fs: Arc<Fs>) -> Self {
-        Self { fs, runtime: Handle::current(), waiting: Arc::default() }
+        Self { fs, runtime: Handle::current(), linger: Arc::default(), waiting: Arc::default() }
     }
 
     pub fn run<R: Reply, F>(
@@ -70,6 +72,7 @@ impl Dispatcher {
             Some(result) => self.answer(name, started, reply, result),
             None => return Some(reply),
         }
+        self.linger.after_call(started);
         None
     }
 
@@ -84,7 +87,8 @@ impl Dispatcher {
         let (started, _in_runtime) = (Instant::now(), self.runtime.enter());
         let mut call = Box::pin(AssertUnwindSafe(call).catch_unwind());
         if let Poll::Ready(result) = call.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return self.answer(name, started, reply, result);
+            self.answer(name, started, reply, result);
+            return self.linger.after_call(started);
         }
         let (this, id, pid, signalled) =
             (self.clone(), request.request_id(), request.pid(), signalled.unwrap_or_default());

@@ -4,6 +4,7 @@ mod adapter;
 mod arguments;
 mod dispatch;
 mod errno;
+mod linger;
 mod notify;
 mod reply;
 mod session;

@@ -74,6 +74,10 @@ impl Kernel for Invalidator {
         });
     }
 
+    fn keep_data(&self, ino: Ino, data: &[u8]) {
+        let _ = self.notifier.store(INodeNo(ino), 0, data);
+    }
+
     fn forget_data(&self, ino: Ino, range: Range<u64>) {
         let _ = self.notifier.inval_inode(
             INodeNo(ino),

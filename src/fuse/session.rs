@@ -1,6 +1,7 @@
 //! Mounting, and the threads that take the kernel's calls.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -58,15 +59,19 @@ pub fn mount(fs: Arc<Fs>, dir: &Path, options: &Options) -> Result<Mount, MountE
     config.mount_options.extend(options.read_only.then_some(MountOption::RO));
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     // No handler waits, so more threads than cores only take turns.
-    config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).min(8));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    config.n_threads = Some(cores.min(8));
+    let dispatcher = Dispatcher::new(fs.clone());
+    let linger = dispatcher.linger.clone();
 
     let mut session =
-        Session::new(Adapter(Dispatcher::new(fs.clone())), dir, &config).map_err(|error| {
-            match error.kind() {
-                io::ErrorKind::NotFound => MountError::NoHelper(dir.to_owned()),
-                _ => failed(error),
-            }
+        Session::new(Adapter(dispatcher), dir, &config).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => MountError::NoHelper(dir.to_owned()),
+            _ => failed(error),
         })?;
+    if cores > 1 {
+        let _ = linger.device.set(session.as_fd().try_clone_to_owned().map_err(failed)?);
+    }
     fs.attach(Arc::new(Invalidator::new(session.notifier())));
     let mount = Mount {
         unmounter: Mutex::new(session.unmount_callable()),
