@@ -83,11 +83,12 @@ fn passing_faults_fail_no_call(flavor: Flavor) {
     assert_same_tree(&read_tree(&mount), &expected);
 }
 
+type Kind = fn(&Request) -> bool;
+
 fn retry_after_is_heeded(flavor: Flavor) {
     let site = Site::new(flavor);
     let (proxy, mount) = site.proxied_mount(&[]);
-    let kinds: [(fn(&Request) -> bool, _); 2] =
-        [(Request::is_update, 429), (Request::is_block_write, 503)];
+    let kinds: [(Kind, _); 2] = [(Request::is_update, 429), (Request::is_block_write, 503)];
     for (is_of_kind, status) in kinds {
         let earlier = proxy.count(is_of_kind);
         proxy.times(1, is_of_kind, Fault::RetryAfter(status, 1));
@@ -134,7 +135,9 @@ fn short_pages_hide_nothing(flavor: Flavor) {
     }
     let proxy = Proxy::start(&site.endpoint);
     let shorten = Fault::Edit(|reply| {
-        reply.get_mut("items").and_then(|items| items.as_array_mut()).map(|all| all.truncate(3));
+        if let Some(all) = reply.get_mut("items").and_then(|items| items.as_array_mut()) {
+            all.truncate(3);
+        }
     });
     proxy.always(|request| request.service == Service::Api, shorten);
     assert_eq!(names(Mount::start(&proxy, &["--project", &project])), expected);
@@ -244,7 +247,7 @@ const LONG: Duration = Duration::from_secs(120);
 fn a_blocked_read_can_be_interrupted(flavor: Flavor) {
     let site = Site::holding(flavor, &tree([("f", "content"), ("d/", "")]));
     let (proxy, mount) = site.proxied_mount(&[]);
-    let kinds: [(fn(&Request) -> bool, _); 2] = [
+    let kinds: [(Kind, _); 2] = [
         (Request::is_block_read, "exec cat f"),
         (|request| request.path.contains("/collections/"), "exec truncate -s 0 f"),
     ];

@@ -48,7 +48,7 @@ fn nothing_stalls_vanishes_or_grows(flavor: Flavor) {
             match role {
                 0..8 => {
                     // Only the files that come and go may be missing.
-                    let find = "find . -name 'passing*' -prune -o -name 'steady*' -size +1 -print";
+                    let find = "find . -name 'steady*' -size +1";
                     assert_eq!(sh(&mount, find).lines().count(), COLLECTIONS * STEADY_FILES);
                     assert!(fs::read(dir.join(path(n))).unwrap() == steady[&path(n)]);
                 }

@@ -62,6 +62,8 @@ const AWKWARD_TREE: &str = r#"
     echo private > read-only/file; chmod 400 read-only/file; chmod 555 read-only
     echo 'exit 0' > program; chmod 750 program
     ln -s 'with space' link; ln -s ../missing 'a dir/dangling'; ln -s 'a dir' 'dir link'
+    # rsync leaves a time alone that is right to the second.
+    find . -exec touch -h -d '1 hour ago' {} +
     touch -d '2001-02-03 04:05:06.789' random
     touch -h -d '2020-01-01 12:00' link empty 'a dir'"#;
 

@@ -134,7 +134,9 @@ impl Disk {
 
     pub async fn publish(self: &Arc<Self>, partial: Partial) -> io::Result<Arc<Entry>> {
         let name = self.path(partial.key());
-        Ok(self.keep_open(blocking(move || partial.finish(&name)).await?))
+        let disk = self.clone();
+        let finish = move || partial.finish(&name).inspect(|_| disk.space.trim());
+        Ok(self.keep_open(blocking(finish).await?))
     }
 
     pub fn discard(&self, entry: &Entry, cause: &io::Error) {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -25,6 +25,8 @@ pub(super) struct Space {
     capacity: AtomicU64,
     /// How much this process may add before its next survey.
     allowance: Mutex<u64>,
+    /// The last survey found more being written than fits.
+    is_overfull: AtomicBool,
 }
 
 fn is_being_written(path: &Path) -> bool {
@@ -34,7 +36,13 @@ fn is_being_written(path: &Path) -> bool {
 
 impl Space {
     pub fn new(dir: PathBuf, size: u64) -> Self {
-        Self { dir, size, capacity: size.into(), allowance: Mutex::new(0) }
+        Self {
+            dir,
+            size,
+            capacity: size.into(),
+            allowance: Mutex::new(0),
+            is_overfull: false.into(),
+        }
     }
 
     pub fn capacity(&self) -> u64 {
@@ -56,6 +64,14 @@ impl Space {
         match fallocate(file, FallocateFlags::KEEP_SIZE, 0, len) {
             Ok(()) | Err(Errno::NOTSUP) => Ok(()),
             Err(error) => Err(error.into()),
+        }
+    }
+
+    /// To be called when a file is finished, and so can be evicted.
+    pub fn trim(&self) {
+        let _no_other_survey = self.allowance.lock();
+        if self.is_overfull.load(Relaxed) {
+            self.survey(0).ok();
         }
     }
 
@@ -87,6 +103,7 @@ impl Space {
                 used -= cost;
             }
         }
+        self.is_overfull.store(used > target, Relaxed);
         Ok(allowance)
     }
 }
