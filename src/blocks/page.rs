@@ -5,7 +5,7 @@ use std::alloc::{Layout, handle_alloc_error};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use bytes::Bytes;
@@ -106,6 +106,25 @@ pub fn write_uncached(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> 
         && bytes.as_ptr().addr().is_multiple_of(rustix::param::page_size());
     let write = || file.write_all_at(bytes, offset);
     if is_aligned { uncached(file, write) } else { write() }
+}
+
+/// Writes past the page cache until the disk proves so slow that a download needs the system to buffer.
+#[derive(Clone, Copy, Default)]
+pub struct DiskWriter {
+    is_slow: bool,
+}
+
+impl DiskWriter {
+    pub fn write(&mut self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+        const SLOW: Duration = Duration::from_millis(20);
+        if self.is_slow {
+            return file.write_all_at(bytes, offset);
+        }
+        let started = Instant::now();
+        write_uncached(file, bytes, offset)?;
+        self.is_slow = started.elapsed() > SLOW;
+        Ok(())
+    }
 }
 
 /// The page of `file` at `offset`, or as much as there is.

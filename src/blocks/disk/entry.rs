@@ -18,14 +18,12 @@ use tokio::runtime::Handle;
 
 use super::{Key, blocking};
 use crate::blocks::memory::Buffer;
-use crate::blocks::page::{PAGE, write_uncached};
+use crate::blocks::page::{DiskWriter, PAGE};
 use crate::manifest::BlockId;
 
 const STRETCH: usize = 16 << 10;
 /// Eviction goes by modification time, which a block in use renews this often.
 const TOUCH_EVERY: Duration = Duration::from_secs(1);
-/// A disk that takes longer over a page would hold up the download, unless the system buffers it.
-const SLOW_WRITE: Duration = Duration::from_millis(20);
 
 type Sum = [u8; 4];
 
@@ -108,7 +106,7 @@ pub(in crate::blocks) struct Partial {
     /// Absent once the file has its final name.
     path: Option<PathBuf>,
     len: usize,
-    is_slow: bool,
+    writer: DiskWriter,
     sums: Vec<Sum>,
 }
 
@@ -119,7 +117,7 @@ impl Partial {
             file: Arc::new(locked),
             path: Some(path),
             len: 0,
-            is_slow: false,
+            writer: DiskWriter::default(),
             sums: Vec::new(),
         }
     }
@@ -141,12 +139,9 @@ impl Partial {
         let (file, offset) = (self.file.clone(), self.len);
         self.sums.extend(sums(self.key.id, offset, &page));
         self.len += page.len();
-        let write = if self.is_slow { FileExt::write_all_at } else { write_uncached };
-        let timed = move || {
-            let started = Instant::now();
-            write(&file, &page, offset as u64).map(|()| started.elapsed())
-        };
-        self.is_slow |= blocking(timed).await? > SLOW_WRITE;
+        let mut writer = self.writer;
+        self.writer =
+            blocking(move || writer.write(&file, &page, offset as u64).map(|()| writer)).await?;
         Ok(())
     }
 

@@ -10,10 +10,12 @@ use std::sync::Arc;
 
 use anyhow::{anyhow, bail};
 use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
 use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::entries::mtime_of;
+use crate::blocks::page::DiskWriter;
 use crate::manifest::{Digest, Meta, path};
 
 const PARTIAL: &str = ".partial-keepfs-";
@@ -190,7 +192,13 @@ impl<'a> Slot<'a> {
                 && opened.nlink() == 1
                 && opened.uid() == rustix::process::geteuid().as_raw();
             if is_new || is_ours {
-                return Ok(Partial { slot: self, name, file, inherited: opened.len() });
+                return Ok(Partial {
+                    slot: self,
+                    name,
+                    file,
+                    inherited: opened.len(),
+                    writer: Mutex::default(),
+                });
             }
             at::unlinkat(&self.dir, &name, AtFlags::empty())?;
         }
@@ -203,12 +211,17 @@ pub struct Partial<'a> {
     pub file: File,
     /// Its length when it was opened.
     pub inherited: u64,
+    writer: Mutex<DiskWriter>,
 }
 
 impl Partial<'_> {
     pub fn write(&self, mut offset: u64, chunks: &[Bytes]) -> io::Result<()> {
         for chunk in chunks {
-            self.file.write_all_at(chunk, offset)?;
+            // Other threads may be reading what was inherited, which a write past the cache would upset.
+            match self.inherited {
+                0 => self.writer.lock().write(&self.file, chunk, offset)?,
+                _ => self.file.write_all_at(chunk, offset)?,
+            }
             offset += chunk.len() as u64;
         }
         Ok(())
