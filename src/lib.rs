@@ -10,5 +10,6 @@ pub mod commit;
 pub mod fs;
 pub mod fuse;
 pub mod manifest;
+mod private_dir;
 pub mod server;
 pub mod tokens;

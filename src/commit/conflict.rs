@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use tokio::io::AsyncWriteExt;
 
 use super::Error;
-use super::context::{Context, make_private_dir};
+use super::context::Context;
 use super::replica::Replica;
 use crate::blocks::Content;
 use crate::manifest::{Dir, path};
+use crate::private_dir;
 
 const MAX_NAME: usize = 255;
 
@@ -61,7 +62,7 @@ async fn write_file(
     content: &Content,
 ) -> Result<PathBuf, Error> {
     const STEP: usize = 1 << 20;
-    make_private_dir(&dir).map_err(Error::local(&dir))?;
+    private_dir::make(&dir).map_err(Error::local(&dir))?;
     let saved = dir.join(conflict_name(name));
     let mut file = tokio::fs::File::create_new(&saved).await.map_err(Error::local(&saved))?;
     let reader = context.blocks.reader();

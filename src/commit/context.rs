@@ -117,9 +117,3 @@ impl Context {
         self.events.as_ref().is_some_and(Events::is_flowing)
     }
 }
-
-/// Makes a directory, with its parents, that only this user can enter.
-pub(super) fn make_private_dir(dir: &std::path::Path) -> std::io::Result<()> {
-    use std::os::unix::fs::DirBuilderExt;
-    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)
-}

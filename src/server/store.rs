@@ -1,7 +1,6 @@
 //! Opening a store: its database, its volume of blocks, and the facts that are fixed when it is made.
 
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::auth::{issue_token, secret_hash};
@@ -10,6 +9,7 @@ use super::catalog::head::collection_id;
 use super::db::{Session, now, sql};
 use super::{Db, Error, Result, Volume, admin, ids};
 use crate::manifest::{Meta, now_nanos};
+use crate::private_dir;
 
 const DATABASE_FILE: &str = "catalog.sqlite";
 const FIRST_USER: &str = "user";
@@ -80,7 +80,7 @@ impl Location {
 pub(super) fn make_private_dir(path: &Path) -> Result<()> {
     let path = std::path::absolute(path).map_err(Error::at(path))?;
     let missing = path.ancestors().take_while(|dir| !dir.is_dir()).count();
-    DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(Error::at(&path))?;
+    private_dir::make(&path).map_err(Error::at(&path))?;
     path.ancestors().skip(1).take(missing).try_for_each(sync_dir)
 }
 

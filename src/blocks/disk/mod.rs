@@ -3,10 +3,10 @@
 mod entry;
 mod space;
 
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions, TryLockError};
+use std::fs::{self, File, Metadata, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
 use std::num::NonZero;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,6 +19,7 @@ pub(super) use self::entry::{Entry, Partial};
 use self::space::Space;
 use super::{DiskCache, Error};
 use crate::manifest::BlockId;
+use crate::private_dir;
 
 const OPEN_FILES: NonZero<usize> = NonZero::new(32).unwrap();
 const POLL_EVERY: Duration = Duration::from_millis(10);
@@ -158,7 +159,7 @@ impl Disk {
     }
 
     fn make_dir(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
+        private_dir::make(&self.dir)?;
         require_private(&fs::symlink_metadata(&self.dir)?)
     }
 

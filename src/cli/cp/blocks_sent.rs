@@ -1,14 +1,15 @@
 //! The blocks of large files that are in Keep and not yet in the collection, so that an upload
 //! that was interrupted within a file need not start it over.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::arvados::Api;
 use crate::manifest::{Digest, Extent, Locator, now_nanos};
+use crate::private_dir;
 
 /// A file of lines `OFFSET LOCATOR`. Losing it costs only time, so its errors are not fatal.
 pub struct BlocksSent {
@@ -46,7 +47,7 @@ impl BlocksSent {
     }
 
     fn append(&self, line: &str) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(self.log.with_file_name(""))?;
+        private_dir::make(&self.log.with_file_name(""))?;
         File::options()
             .append(true)
             .create(true)

@@ -1,8 +1,7 @@
 //! Going into the background once the mount is ready, so that the caller still sees a failure.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, PipeWriter, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -10,6 +9,7 @@ use rustix::process::{Pid, WaitOptions, setsid, waitpid};
 use rustix::stdio;
 
 use crate::cli::{connect, logging};
+use crate::private_dir;
 
 /// A longer log is set aside when a mount starts.
 const LONGEST_LOG: u64 = 16 << 20;
@@ -58,8 +58,7 @@ impl Caller {
 /// Shared by all of this user's detached mounts.
 fn log() -> anyhow::Result<File> {
     let dir = connect::state_dir()?;
-    let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-    made.with_context(|| format!("cannot make {dir:?}"))?;
+    private_dir::make(&dir).with_context(|| format!("cannot make {dir:?}"))?;
     let path = dir.join("mount.log");
     if fs::metadata(&path).is_ok_and(|log| log.len() > LONGEST_LOG) {
         fs::rename(&path, dir.join("mount.log.old"))?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::EXTENSION;
 use crate::commit::Error;
-use crate::commit::context::make_private_dir;
+use crate::private_dir;
 
 /// One collection's journals.
 pub struct Journals<'a> {
@@ -62,7 +62,7 @@ impl Journals<'_> {
     /// Makes those journals of `host` this host's, to be sent when the collection is next opened.
     pub fn adopt(&self, host: &str) -> Result<(), Error> {
         let dir = self.dir();
-        make_private_dir(&dir).map_err(Error::local(&dir))?;
+        private_dir::make(&dir).map_err(Error::local(&dir))?;
         self.unlocked_of(host).try_for_each(|path| {
             let ours = dir.join(path.file_name().unwrap_or_default());
             fs::rename(&path, ours).map_err(Error::local(&path))

@@ -20,9 +20,9 @@ pub use self::hosts::Journals;
 pub(super) use self::replay::replay_abandoned;
 use super::Error;
 use super::change::Queued;
-use super::context::make_private_dir;
 use super::plan::Attempt;
 use super::replica::Replica;
+use crate::private_dir;
 
 /// Past either, a new change waits until the earlier ones are stored. Each also takes memory.
 const MOST_BYTES: u64 = 256 << 20;
@@ -96,7 +96,7 @@ impl Journal {
 impl Open {
     /// The file gets its name only once it is locked, or another mount could take it for abandoned.
     fn create(dir: &Path) -> io::Result<Self> {
-        make_private_dir(dir)?;
+        private_dir::make(dir)?;
         let mut temporary = tempfile::Builder::new().append(true).tempfile_in(dir)?;
         temporary.as_file().lock()?;
         let header = format::header();
