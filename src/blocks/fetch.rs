@@ -71,7 +71,7 @@ fn is_small(id: BlockId) -> bool {
 impl Blocks {
     /// Fetches blocks in the background, in order, as far as half of the cache holds them.
     pub fn prefetch(&self, blocks: impl IntoIterator<Item = Arc<Locator>>) {
-        self.sweep(blocks, self.cache_size() / 2);
+        self.sweep(blocks, self.cache_size() / 2, Use::Soon);
     }
 
     /// Returns when the disk cache has the block, and tells whether it had to be fetched.
@@ -88,6 +88,7 @@ impl Blocks {
         &self,
         blocks: impl IntoIterator<Item = Arc<Locator>>,
         mut room: u64,
+        usage: Use,
     ) -> JoinHandle<()> {
         let mut seen = HashSet::new();
         let blocks = blocks.into_iter().filter(|block| seen.insert(block.id()));
@@ -101,7 +102,7 @@ impl Blocks {
                 let slots =
                     this.0.fetches.ahead.clone().acquire_many_owned(slots_for(block.id())).await;
                 if this.is_worth_prefetching(&block) {
-                    let usage = if is_small(block.id()) { Use::Soon } else { Use::Sometime };
+                    let usage = if is_small(block.id()) { Use::Soon } else { usage };
                     drop(this.fetch(&block, slots.ok(), usage));
                 }
             }

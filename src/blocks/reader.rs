@@ -143,7 +143,8 @@ impl Reader {
         }
         pattern.jumps_that_missed += 1;
         if pattern.jumps_that_missed == SCATTERED && content.len() <= self.share() {
-            let sweep = self.blocks.sweep(content.blocks_within(0..content.len()), self.share());
+            let all = content.blocks_within(0..content.len());
+            let sweep = self.blocks.sweep(all, self.share(), Use::Sometime);
             pattern.sweep = Some(AbortOnDropHandle::new(sweep));
         }
     }

@@ -91,7 +91,6 @@ pub(super) struct Directory {
     pub redirects: HashMap<Name, (Name, Instant)>,
     /// For each alias, the view through which it was reached.
     pub reached_from: Vec<Ino>,
-    pub files_read: u32,
 }
 
 #[derive(Default)]

@@ -16,6 +16,7 @@ mod lookup;
 mod names;
 mod namespace;
 mod open;
+mod read_ahead;
 mod reconcile;
 mod rename;
 mod save;

@@ -11,7 +11,7 @@ use super::volume::{Hold, Volume};
 use super::{Attr, Caller, Error, Fs, Ino};
 use crate::arvados::Placement;
 use crate::blocks::Content;
-use crate::manifest::{self, Locator, Meta, Node};
+use crate::manifest::{self, Meta};
 
 #[derive(Clone, Copy, Debug)]
 pub struct OpenFlags {
@@ -74,25 +74,6 @@ impl Inodes {
             Err(_) => Err(Error::Stale),
         }
     }
-
-    /// The small blocks of the files after this one, once a program is going through a directory.
-    fn blocks_ahead(&mut self, id: Id) -> Option<Vec<Arc<Locator>>> {
-        const EVERY: u32 = 16;
-        const SMALL: u32 = 1 << 20;
-        let parent = self[id].parent?;
-        let dir = self.dir(parent).ok()?;
-        dir.files_read = dir.files_read.wrapping_add(1);
-        if dir.files_read % EVERY != 3 {
-            return None;
-        }
-        let stored = self.stored_dir(parent);
-        let files = stored
-            .entries_after(&self[id].name)
-            .take(4 * EVERY as usize)
-            .filter_map(|(_, node)| Node::as_file(node));
-        let first_blocks = files.filter_map(|file| Some(file.extents.first()?.block.clone()));
-        Some(first_blocks.filter(|block| block.id().size < SMALL).collect())
-    }
 }
 
 impl Fs {
@@ -113,7 +94,9 @@ impl Fs {
             let id = inodes.id(ino)?;
             inodes.check_current(caller, id)?;
             inodes.permit_open(caller, id, flags)?;
-            let ahead = placement.is_none().then(|| inodes.blocks_ahead(id)).flatten();
+            let walked = inodes.volume(id).filter(|_| placement.is_none());
+            let ahead =
+                walked.and_then(|volume| volume.walk.lock().step(&volume.tree()?, inodes.path(id)));
             Ok::<_, Error>((self.add_handle(inodes, id, flags, placement)?, ahead))
         })?;
         if let Some(blocks) = ahead {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use super::inodes::{Body, Id, Inodes};
+use super::read_ahead::Walk;
 use super::{Error, Fs, INTERRUPTIBLE_AFTER, Ino};
 use crate::blocks::Content;
 use crate::commit::{self, Change, Collection, Lineage, Observer, Ticket};
@@ -20,6 +21,7 @@ pub(super) struct Volume {
     pub paths: Arc<RwLock<()>>,
     /// The tree from before a directory's move, for as long as the inodes are as they were.
     pub frozen: Mutex<Option<Dir>>,
+    pub walk: Mutex<Walk>,
 }
 
 impl Volume {
@@ -29,6 +31,7 @@ impl Volume {
             collection,
             paths: Arc::default(),
             frozen: Mutex::default(),
+            walk: Mutex::default(),
         });
         volume.collection.observe(Arc::downgrade(&volume) as Weak<dyn Observer>);
         volume
