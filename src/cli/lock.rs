@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use anyhow::bail;
 use futures::StreamExt;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::child::{Child, killed_by, signals, stop_descendants};
+use super::mounts::{self, Mounted};
 use super::values::seconds;
 use crate::arvados::{Api, Settings};
+use crate::fs::REFRESH_FILE;
 use crate::tokens::{self, Key, Mode, Tokens, WHOLE};
 
 /// `EX_TEMPFAIL` of sysexits.h.
@@ -67,8 +70,13 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn lock_and_run(args: &Args, tokens: &Tokens) -> anyhow::Result<u8> {
     let key = Key { collection: args.collection.clone(), name: args.name.clone(), owner: 0 };
     let mut signals = signals()?;
+    let acquire_and_refresh = async {
+        acquire(args, tokens, &key).await?;
+        refresh_mounts().await;
+        Ok(())
+    };
     let acquired = tokio::select! {
-        acquired = acquire(args, tokens, &key) => acquired,
+        acquired = acquire_and_refresh => acquired,
         Some(signal) = signals.next() => return Ok(killed_by(signal.as_raw())),
     };
     if acquired == Err(tokens::Error::Busy) {
@@ -95,6 +103,28 @@ async fn lock_and_run(args: &Args, tokens: &Tokens) -> anyhow::Result<u8> {
     stop_descendants(tokens.grace() / 2).await;
     eprintln!("keepfs: the token {:?} was lost, so the command was stopped", args.name);
     Ok(LOST)
+}
+
+/// The command is to see what the last holder stored. A mount that fails may have nothing to do
+/// with it, so that is no reason to keep it from running.
+async fn refresh_mounts() {
+    const PATIENCE: Duration = Duration::from_secs(10);
+    let ours = mounts::all().into_iter().flatten().filter(|mounted| mounted.is_ours);
+    let refreshes = ours.map(async |Mounted { dir, .. }| {
+        let ((reply, outcome), path) = (oneshot::channel(), dir.join(REFRESH_FILE));
+        // Not the runtime's thread, for which the exit would wait.
+        std::thread::spawn(move || reply.send(std::fs::read_to_string(path)));
+        let cause = match timeout(PATIENCE, outcome).await {
+            Ok(Ok(Ok(cause))) => cause,
+            // It is dead or covered, and shows nothing at all.
+            Ok(_) => return,
+            Err(_) => "it does not answer".into(),
+        };
+        if !cause.is_empty() {
+            eprintln!("keepfs: the mount at {dir:?} may be out of date: {}", cause.trim_end());
+        }
+    });
+    futures::future::join_all(refreshes).await;
 }
 
 async fn acquire(args: &Args, tokens: &Tokens, key: &Key) -> Result<(), tokens::Error> {

@@ -18,6 +18,8 @@ pub struct Mounted {
     pub dir: PathBuf,
     /// Such as `fuse` or `fuse.keepfs`.
     pub kind: String,
+    /// Whether keepfs serves it, to this user.
+    pub is_ours: bool,
     /// The device's minor number, which names a FUSE connection.
     connection: String,
 }
@@ -64,10 +66,13 @@ pub fn is_dead(dir: &Path) -> bool {
 impl Mounted {
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
-        let kind = fields.iter().skip_while(|field| **field != b"-").nth(1)?;
+        let [_, kind, source, options] = fields.last_chunk()?;
+        let user = format!("user_id={}", rustix::process::getuid().as_raw());
+        let is_mine = options.split(|byte| *byte == b',').any(|option| option == user.as_bytes());
         Some(Self {
             dir: OsString::from_vec(unescape(fields.get(4)?)).into(),
             kind: String::from_utf8_lossy(&unescape(kind)).into_owned(),
+            is_ours: is_mine && *source == crate::fuse::SOURCE.as_bytes(),
             connection: str::from_utf8(fields[2]).ok()?.split_once(':')?.1.to_owned(),
         })
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
@@ -118,6 +119,15 @@ impl Collections {
             .await
             .into_iter()
             .collect()
+    }
+
+    /// Refreshes every tree that is loaded, and returns the first failure.
+    pub async fn refresh(&self) -> Result<(), Error> {
+        const AT_ONCE: usize = 16;
+        let loaded = self.0.all().into_iter().filter(|it| it.replica.usage().is_some());
+        let refreshes = Vec::from_iter(loaded.map(|it| async move { it.refresh().await }));
+        let outcomes = futures::stream::iter(refreshes).buffer_unordered(AT_ONCE);
+        outcomes.collect::<Vec<_>>().await.into_iter().collect()
     }
 
     /// Settles for the last time. Fails if anything that was ever accepted is not stored.

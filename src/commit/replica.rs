@@ -51,6 +51,8 @@ pub(super) struct Replica {
     pub updating: tokio::sync::Mutex<()>,
     /// Ticks whenever the server's state has been read.
     pub read: watch::Sender<()>,
+    /// Held from a change of the tree until the observers have heard of it.
+    telling: Mutex<()>,
     observers: Mutex<Vec<Weak<dyn Observer>>>,
     placement: OnceCell<Placement>,
 }
@@ -115,6 +117,7 @@ impl Replica {
             exchange: tokio::sync::Mutex::default(),
             updating: tokio::sync::Mutex::default(),
             read: watch::Sender::default(),
+            telling: Mutex::default(),
             observers: Mutex::default(),
             placement: OnceCell::new_with(placement),
         })
@@ -266,6 +269,7 @@ impl Replica {
     async fn fetch(&self, asked: Instant, whole: bool) -> Result<(), Error> {
         let _in_turn = self.exchange.lock().await;
         let (loaded, current_at) = {
+            let _all_told = self.telling.lock();
             let known = self.known.lock();
             (known.tree.is_some(), known.current_at)
         };
@@ -368,6 +372,7 @@ impl Replica {
     }
 
     fn replace_tree(&self, update: impl FnOnce(&mut Known) -> Option<Dir>) {
+        let _telling = self.telling.lock();
         let replaced = {
             let mut known = self.known.lock();
             update(&mut known).map(|new| (known.tree.replace(new.clone()), new))

@@ -146,7 +146,7 @@ impl Fs {
             self.forget_data(ino, at..at + data.len() as u64).await;
         } else if at != offset {
             // This write holds its pages locked until it is answered.
-            self.announce(super::kernel::Outdated::Data(ino));
+            self.with(|inodes| inodes.outdated.push(super::kernel::Outdated::Data(ino)));
         }
         Ok(())
     }

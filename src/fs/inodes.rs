@@ -10,7 +10,7 @@ use bytes::Bytes;
 use slab::Slab;
 
 use super::active::Active;
-use super::kernel::Outdated;
+use super::kernel::{Outdated, Round};
 use super::listing::Listing;
 use super::names::SYMLINK_SUFFIX;
 use super::special::Special;
@@ -132,6 +132,7 @@ pub(super) struct Inodes {
     last_handle: u64,
     maybe_unused: Vec<Id>,
     pub outdated: Vec<Outdated>,
+    pub round: Round,
 }
 
 impl From<&Node> for Body {
@@ -210,6 +211,7 @@ impl Inodes {
             last_handle: 0,
             maybe_unused: Vec::new(),
             outdated: Vec::new(),
+            round: Round::default(),
         }
     }
 

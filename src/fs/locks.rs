@@ -173,6 +173,7 @@ impl Fs {
             self.forget_data(ino, ALL_DATA).await;
             self.with(|inodes| inodes.id(ino).map(|id| inodes[id].has_stale_pages = false))?;
         }
+        self.wait_for_kernel().await;
         Ok(())
     }
 

@@ -37,14 +37,14 @@ pub use data::Allocate;
 pub use error::Error;
 pub use inodes::Ino;
 use inodes::Inodes;
-pub use kernel::Kernel;
+pub use kernel::{Kernel, Pending};
 pub use listing::Listed;
 pub use locks::{Lock, LockKind};
 pub use names::{MAX_NAME, SYMLINK_SUFFIX};
 pub use open::{Caching, OpenFlags, Opened};
 pub use rename::RenameMode;
 use special::record_text;
-pub use special::{STATUS_FILE, SYNC_FILE};
+pub use special::{REFRESH_FILE, STATUS_FILE, SYNC_FILE};
 use status::Counters;
 pub use status::{Calls, Space, Status};
 pub use view::{Entry, View};
@@ -108,9 +108,10 @@ impl Fs {
             let mut inodes = self.inodes.lock();
             let result = work(&mut inodes);
             inodes.drop_unused();
-            (result, std::mem::take(&mut inodes.outdated))
+            let outdated = std::mem::take(&mut inodes.outdated).into_iter();
+            (result, Vec::from_iter(outdated.map(|outdated| (outdated, inodes.round.join()))))
         };
-        outdated.into_iter().for_each(|outdated| self.announce(outdated));
+        outdated.into_iter().for_each(|(outdated, pending)| self.announce(outdated, pending));
         result
     }
 

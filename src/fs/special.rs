@@ -13,11 +13,14 @@ use crate::manifest::RECORD_FILE;
 pub const STATUS_FILE: &str = ".keepfs#status";
 /// In every directory: opening it waits for all commits. It is empty, or says what is not stored.
 pub const SYNC_FILE: &str = ".keepfs#sync";
+/// In every directory: opening it takes in all that others have stored. It is empty, or says why not.
+pub const REFRESH_FILE: &str = ".keepfs#refresh";
 
 #[derive(Clone, Copy)]
 pub(super) enum Special {
     Status,
     Sync,
+    Refresh,
     Record,
 }
 
@@ -26,6 +29,7 @@ impl Special {
         match name {
             STATUS_FILE => Some(Self::Status),
             SYNC_FILE => Some(Self::Sync),
+            REFRESH_FILE => Some(Self::Refresh),
             RECORD_FILE if in_collection_root => Some(Self::Record),
             _ => None,
         }
@@ -41,6 +45,10 @@ pub(super) fn record_text(record: &Value) -> Bytes {
     record.serialize(&mut serializer).expect("any JSON value can be written to memory");
     text.push(b'\n');
     text.into()
+}
+
+fn failure_text(outcome: Result<(), Error>) -> Bytes {
+    outcome.err().map(|error| format!("{error}\n").into()).unwrap_or_default()
 }
 
 impl Inodes {
@@ -77,8 +85,12 @@ impl Fs {
             Some((_, Some(Special::Status), _)) => record_text(&serde_json::json!(self.status())),
             Some((_, Some(Special::Sync), _)) => {
                 let saved = self.save_all(None, false).await;
-                let settled = saved.and(self.collections.settle().await.map_err(Error::Store));
-                settled.err().map(|error| format!("{error}\n").into()).unwrap_or_default()
+                failure_text(saved.and(self.collections.settle().await.map_err(Error::Store)))
+            }
+            Some((_, Some(Special::Refresh), _)) => {
+                let refreshed = self.collections.refresh().await;
+                self.wait_for_kernel().await;
+                failure_text(refreshed.map_err(Error::Store))
             }
             Some((_, Some(Special::Record), Some(volume))) => {
                 Box::pin(self.save_all(Some(&volume), false)).await?;

@@ -9,4 +9,4 @@ mod notify;
 mod reply;
 mod session;
 
-pub use session::{Mount, MountError, Options, mount};
+pub use session::{Mount, MountError, Options, SOURCE, mount};

@@ -11,14 +11,16 @@ use fuser::{INodeNo, Notifier};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use crate::fs::{Ino, Kernel};
+use crate::fs::{Ino, Kernel, Pending};
+
+type Names = HashMap<Vec<u8>, Pending>;
 
 /// Failures are ignored throughout: they mean that the kernel has nothing cached, or has unmounted.
 pub(super) struct Invalidator {
     notifier: Notifier,
     runtime: Handle,
     /// By directory. Each has its own thread, so one whose lock is held delays no other.
-    names: Arc<Mutex<HashMap<Ino, HashSet<Vec<u8>>>>>,
+    names: Arc<Mutex<HashMap<Ino, Names>>>,
     attributes: Arc<Mutex<HashSet<Ino>>>,
 }
 
@@ -49,10 +51,10 @@ impl Kernel for Invalidator {
         }
     }
 
-    fn forget_name(&self, parent: Ino, name: &[u8]) {
+    fn forget_name(&self, parent: Ino, name: &[u8], pending: Pending) {
         let mut by_directory = self.names.lock();
         let has_thread = by_directory.contains_key(&parent);
-        by_directory.entry(parent).or_default().insert(name.to_owned());
+        by_directory.entry(parent).or_default().entry(name.to_owned()).or_insert(pending);
         if has_thread {
             return;
         }
@@ -61,10 +63,10 @@ impl Kernel for Invalidator {
             let next = || {
                 let mut by_directory = by_directory.lock();
                 let names = by_directory.remove(&parent).filter(|names| !names.is_empty())?;
-                by_directory.insert(parent, HashSet::new());
+                by_directory.insert(parent, Names::new());
                 Some(names)
             };
-            for name in std::iter::from_fn(next).flatten() {
+            for (name, _pending) in std::iter::from_fn(next).flatten() {
                 // Expiry spares what is mounted on the name. Kernels before 6.2 do not have it.
                 let (parent, name) = (INodeNo(parent), OsStr::from_bytes(&name));
                 let _ = notifier

@@ -14,6 +14,8 @@ use super::dispatch::Dispatcher;
 use super::notify::Invalidator;
 use crate::fs::Fs;
 
+/// What the table of mounts gives as the source of ours.
+pub const SOURCE: &str = "keepfs";
 const DEVICE: &str = "/dev/fuse";
 
 #[derive(Clone, Debug, Default)]
@@ -54,7 +56,7 @@ pub fn mount(fs: Arc<Fs>, dir: &Path, options: &Options) -> Result<Mount, MountE
     }
     std::fs::File::options().read(true).write(true).open(DEVICE).map_err(MountError::Device)?;
     let mut config = Config::default();
-    config.mount_options = vec![MountOption::FSName("keepfs".into()), MountOption::NoAtime];
+    config.mount_options = vec![MountOption::FSName(SOURCE.into()), MountOption::NoAtime];
     config.mount_options.extend(options.subtype.clone().map(MountOption::Subtype));
     config.mount_options.extend(options.read_only.then_some(MountOption::RO));
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };

@@ -1,4 +1,4 @@
-//! A close returns before the mount hears of it, so its locks are released beside the next calls.
+//! Locks beside what a mount does in the background.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -7,7 +7,8 @@ use std::time::Duration;
 use crate::support::data::tree;
 use crate::support::files::*;
 use crate::support::proxy::Request;
-use crate::support::{Fault, Flavor, Site, eventually};
+use crate::support::site::DEAF;
+use crate::support::{Fault, Flavor, Run, Site, eventually};
 
 /// Takes a lock that belongs to the open file, as `flock`'s does.
 fn lock_range(file: &File, command: i32) -> bool {
@@ -17,6 +18,7 @@ fn lock_range(file: &File, command: i32) -> bool {
     unsafe { libc::fcntl(file.as_raw_fd(), command, &whole) == 0 }
 }
 
+/// A close returns before the mount hears of it, so its locks are released beside the next calls.
 #[test]
 fn a_lock_taken_right_after_a_close_is_held_and_then_released() {
     type Take = fn(&File) -> bool;
@@ -37,4 +39,32 @@ fn a_lock_taken_right_after_a_close_is_held_and_then_released() {
         eventually("the lock is free", || try_to_take(&open(other.join("lock"))));
     }
     assert!(proxy.faults() > 0);
+}
+
+/// The kernel cannot be made to forget a name while another call holds its directory.
+#[test]
+fn a_lock_shows_a_removal_from_a_directory_that_is_busy() {
+    let site = Site::holding(Flavor::Ours, &tree([("lock", ""), ("d/gone", "x")]));
+    let (proxy, mount) = site.proxied_mount(DEAF);
+    let lock = open(mount.join("lock"));
+    assert!(mount.join("d/gone").exists());
+    proxy.times(1, Request::is_update, Fault::DelayRequest(Duration::from_millis(700)));
+    std::thread::scope(|scope| {
+        scope.spawn(|| std::fs::create_dir(mount.join("d/slow")).unwrap());
+        eventually("the directory is held", || proxy.faults() == 1);
+        site.client.remove(&site.uuid, "d/gone");
+        lock.lock().unwrap();
+        assert!(!mount.join("d/gone").exists());
+    });
+}
+
+#[test]
+fn a_command_under_a_named_lock_sees_what_the_last_holder_stored() {
+    let site = Site::holding(Flavor::Ours, &tree([("counter", "1")]));
+    let mount = site.mount_with(DEAF);
+    let mut read = site.endpoint.keepfs();
+    read.args(["lock", "name", "--", "cat"]).arg(mount.join("counter"));
+    assert_eq!(read.succeeds(), "1");
+    site.put("counter", "2");
+    assert_eq!(read.succeeds(), "2");
 }
