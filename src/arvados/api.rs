@@ -7,20 +7,17 @@ use bytes::Bytes;
 use futures::{Stream, stream};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, RequestBuilder};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use url::Url;
 
 use super::http::{Http, Reply, host_of, join};
-use super::retry::Attempts;
 use super::{Cluster, Error, Retry, Settings};
 
 const DISCOVERY: &str = "/discovery/v1/apis/arvados/v1/rest";
 /// Proxies limit a URL's length, so a longer query goes in the body.
 const LONGEST_QUERY: usize = 1000;
-const PAGE_SIZE: usize = 1000;
 
 /// When a failed request may be sent again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,28 +50,20 @@ impl Api {
     }
 
     /// Reads the discovery document. A host that cannot be reached now is most likely mistyped,
-    /// so that fails at once.
+    /// so that fails at once. A silent one may only have a long queue, as when many jobs start.
     pub async fn connect_with(settings: &Settings, retry: Retry) -> Result<Self, Error> {
         let endpoint = Endpoint { http: Http::new(settings)?, settings: settings.clone() };
-        let request = || endpoint.http.request(Method::GET, endpoint.url(DISCOVERY));
-        let mut attempts = Attempts::new(retry);
-        let cluster = loop {
-            match endpoint.exchange(request(), attempts.patience).await {
-                Ok(cluster) => break cluster,
-                Err(error @ (Error::Unreachable { .. } | Error::Silent { .. })) => {
-                    return Err(error);
-                }
-                Err(Error::BadReply { host, cause }) => {
-                    return Err(Error::NotArvados { host, cause });
-                }
-                Err(Error::Status { host, status: status @ (300..=400 | 404), .. }) => {
-                    let cause = format!("it answered {status} for the discovery document");
-                    return Err(Error::NotArvados { host, cause });
-                }
-                Err(error) if attempts.pause_after(&error).await => {}
-                Err(error) => return Err(error),
+        let attempt =
+            |patience| endpoint.exchange(endpoint.read(DISCOVERY, &Value::Null), patience);
+        let was_reached = |error: &Error| !matches!(error, Error::Unreachable { .. });
+        let cluster = retry.run(attempt, was_reached).await.map_err(|error| match error {
+            Error::BadReply { host, cause } => Error::NotArvados { host, cause },
+            Error::Status { host, status: status @ (300..=400 | 404), .. } => {
+                let cause = format!("it answered {status} for the discovery document");
+                Error::NotArvados { host, cause }
             }
-        };
+            other => other,
+        })?;
         Ok(Self { endpoint: Arc::new(endpoint), retry, cluster: Arc::new(cluster) })
     }
 
@@ -91,12 +80,8 @@ impl Api {
         &self.endpoint.http.client
     }
 
-    pub fn retries(&self) -> u32 {
-        self.retry.retries
-    }
-
     /// The same client, persisting for another number of retries.
-    pub fn with_retries(&self, retries: u32) -> Self {
+    pub(super) fn with_retries(&self, retries: u32) -> Self {
         Self { retry: Retry { retries, ..self.retry }, ..self.clone() }
     }
 
@@ -109,7 +94,7 @@ impl Api {
     pub async fn get<T: DeserializeOwned>(&self, path: &str, params: Value) -> Result<T, Error> {
         let attempt =
             |patience| self.endpoint.exchange(self.endpoint.read(path, &params), patience);
-        self.retrying(attempt, |_| true).await
+        self.retry.run(attempt, |_| true).await
     }
 
     /// Reads `path` piece by piece. Nothing is retried once the body has begun.
@@ -120,53 +105,10 @@ impl Api {
     ) -> Result<impl Stream<Item = Result<Bytes, Error>> + Send + Unpin + use<>, Error> {
         let attempt =
             |patience| self.endpoint.http.send(self.endpoint.read(path, &params), patience);
-        let reply = self.retrying(attempt, |_| true).await?;
+        let reply = self.retry.run(attempt, |_| true).await?;
         Ok(Box::pin(stream::try_unfold(reply, |mut reply: Reply| async {
             Ok(reply.chunk().await?.map(|chunk| (chunk, reply)))
         })))
-    }
-
-    /// Every item of a list, in the order of their uuids.
-    pub async fn list_all<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        params: Value,
-    ) -> Result<Vec<T>, Error> {
-        #[derive(Deserialize)]
-        struct Page {
-            items: Vec<Box<RawValue>>,
-        }
-        #[derive(Deserialize)]
-        struct Item {
-            uuid: String,
-        }
-        let mut params = params.as_object().cloned().unwrap_or_default();
-        params.insert("order".into(), json!(["uuid asc"]));
-        params.insert("count".into(), json!("none"));
-        params.entry("limit").or_insert(json!(PAGE_SIZE));
-        // The server drops an order by a column that is not selected.
-        if let Some(Value::Array(select)) = params.get_mut("select")
-            && !select.contains(&json!("uuid"))
-        {
-            select.push(json!("uuid"));
-        }
-        let filters = params.get("filters").and_then(Value::as_array).cloned().unwrap_or_default();
-        let (mut all, mut after) = (Vec::new(), String::new());
-        loop {
-            // A page may be cut short, so only an empty one is the end.
-            let page: Page = self.get(path, params.clone().into()).await?;
-            let Some(last) = page.items.last() else { return Ok(all) };
-            let last: Item = self.endpoint.parse(last.get().as_bytes())?;
-            if last.uuid == after {
-                return Err(self.endpoint.bad_reply("it sent the same page twice"));
-            }
-            for item in &page.items {
-                all.push(self.endpoint.parse(item.get().as_bytes())?);
-            }
-            after = last.uuid;
-            let next = filters.iter().cloned().chain([json!(["uuid", ">", after])]);
-            params.insert("filters".into(), next.collect());
-        }
     }
 
     /// Sends `body` as JSON.
@@ -198,26 +140,9 @@ impl Api {
             in_doubt |= error.may_have_applied();
             resend == Resend::Always || !in_doubt
         };
-        match self.retrying(attempt, may_resend).await {
+        match self.retry.run(attempt, may_resend).await {
             Err(last) if in_doubt && !last.may_have_applied() => Err(Error::InDoubt(last.into())),
             outcome => outcome,
-        }
-    }
-
-    async fn retrying<T, F: Future<Output = Result<T, Error>>>(
-        &self,
-        attempt: impl Fn(Duration) -> F,
-        mut may_resend: impl FnMut(&Error) -> bool,
-    ) -> Result<T, Error> {
-        let mut attempts = Attempts::new(self.retry);
-        loop {
-            let error = match attempt(attempts.patience).await {
-                Ok(value) => return Ok(value),
-                Err(error) => error,
-            };
-            if !may_resend(&error) || !attempts.pause_after(&error).await {
-                return Err(error);
-            }
         }
     }
 }
@@ -280,7 +205,7 @@ impl Endpoint {
             .map_err(|error| self.bad_reply(&error.to_string()))
     }
 
-    fn bad_reply(&self, cause: &str) -> Error {
+    pub fn bad_reply(&self, cause: &str) -> Error {
         Error::BadReply { host: host_of(&self.settings.base_url), cause: self.http.redact(cause) }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use url::Url;
 
-use super::Error;
+use super::{Error, kind};
 
 /// Arvados 3.0, the first to lock a collection during `replace_files` and to know `current/`.
 const FIRST_WRITABLE_REVISION: &str = "20240627";
@@ -29,6 +29,12 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// Whether the record is this cluster's. It also shows those of clusters that it federates
+    /// with, but they cannot name the blocks or own the collections that are stored here.
+    pub fn is_home_of(&self, uuid: &str) -> bool {
+        kind::cluster_of(uuid) == self.uuid_prefix
+    }
+
     pub fn check_writable(&self) -> Result<(), Error> {
         if self.revision.as_str() < FIRST_WRITABLE_REVISION {
             return Err(Error::TooOld { revision: self.revision.clone() });
@@ -46,6 +52,7 @@ struct Discovery {
     revision: String,
     blob_signature_ttl: Option<u64>,
     default_collection_replication: Option<u32>,
+    /// Zero means no limit.
     max_request_size: Option<usize>,
     websocket_url: Option<String>,
     #[serde(default)]
@@ -90,7 +97,10 @@ impl From<Discovery> for Cluster {
             revision: document.revision,
             signature_ttl: Duration::from_secs(document.blob_signature_ttl.unwrap_or(7200)),
             default_replication: document.default_collection_replication.unwrap_or(2),
-            max_request_size: document.max_request_size.unwrap_or(usize::MAX),
+            max_request_size: document
+                .max_request_size
+                .filter(|size| *size > 0)
+                .unwrap_or(usize::MAX),
             replace_segments: update.parameters.replace_segments.is_some(),
             extensions: document.keepfs["version"] == EXTENSIONS_VERSION,
             websocket_url: document.websocket_url.and_then(|url| url.parse().ok()),

@@ -101,6 +101,18 @@ impl Error {
         self.status() == Some(507)
     }
 
+    /// Whether the owner has another record of that name. Rails answers 422 for nearly everything,
+    /// so only the text tells.
+    pub fn is_name_clash(&self) -> bool {
+        match self {
+            Self::Status { status: 422, message, .. } => {
+                ["unique", "already"].iter().any(|word| message.to_lowercase().contains(word))
+            }
+            Self::InDoubt(cause) => cause.is_name_clash(),
+            _ => false,
+        }
+    }
+
     pub(super) fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Status { retry_after, .. } => *retry_after,

@@ -59,7 +59,7 @@ impl Events {
         let sender = broadcast::Sender::new(BACKLOG);
         let shared = Arc::new(Shared { sender, flowing: AtomicBool::new(false) });
         let listener = api.cluster().websocket_url.as_ref().and_then(http_url).map(|url| {
-            let listener = Listener { api: api.clone(), url, shared: shared.clone(), last_id: 0 };
+            let listener = Listener { api: api.clone(), url, shared: shared.clone() };
             Arc::new(AbortOnDropHandle::new(tokio::spawn(listener.run())))
         });
         Self { shared, listener }
@@ -92,12 +92,10 @@ struct Listener {
     api: Api,
     url: Url,
     shared: Arc<Shared>,
-    /// The newest event heard, from which the server replays after a reconnection.
-    last_id: u64,
 }
 
 impl Listener {
-    async fn run(mut self) {
+    async fn run(self) {
         let endless = self.api.with_retries(u32::MAX);
         let mut pauses = endless.backoff();
         let mut is_news = true;
@@ -131,13 +129,12 @@ impl Listener {
         Ok(WebSocketStream::from_raw_socket(stream, Role::Client, None).await)
     }
 
-    async fn listen(&mut self) -> Result<Infallible, Error> {
+    async fn listen(&self) -> Result<Infallible, Error> {
         let mut socket = self.connect().await?;
         let filters = json!([["event_type", "in", ["create", "update", "delete"]]]);
-        let mut subscribe = json!({"method": "subscribe", "filters": filters});
-        if self.last_id > 0 {
-            subscribe["last_log_id"] = self.last_id.into();
-        }
+        // No `last_log_id`: the gap makes everyone catch up anyway. Arvados would replay ten minutes
+        // of the whole cluster's log, answering no ping meanwhile, and not say what it left out.
+        let subscribe = json!({"method": "subscribe", "filters": filters});
         socket
             .send(Message::text(subscribe.to_string()))
             .await
@@ -161,17 +158,14 @@ impl Listener {
         }
     }
 
-    fn hear(&mut self, message: &Value) -> Result<(), Error> {
+    fn hear(&self, message: &Value) -> Result<(), Error> {
         let event = match (message["status"].as_u64(), message["object_uuid"].as_str()) {
             (Some(200), _) => {
                 self.shared.flowing.store(true, Ordering::Release);
                 Event::Gap
             }
             (Some(status), _) => return Err(self.lost(format!("subscribing gave {status}"))),
-            (None, Some(uuid)) => {
-                self.last_id = self.last_id.max(message["id"].as_u64().unwrap_or(0));
-                change(uuid, message)
-            }
+            (None, Some(uuid)) => change(uuid, message),
             (None, None) => return Ok(()),
         };
         // Having no subscriber yet is no failure.

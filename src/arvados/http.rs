@@ -22,7 +22,8 @@ const IDLE_CONNECTIONS: usize = 16;
 const KEEPALIVE_PROBES: u32 = 8;
 const ARVADOS_AUTHORITIES: &str = "/etc/arvados/ca-certificates.crt";
 const LONGEST_ERROR_BODY: usize = 16 << 10;
-const LONGEST_MESSAGE: usize = 1000;
+/// The controller gives the cause last, after a URL with up to 1,000 bytes of query.
+const LONGEST_MESSAGE: usize = 2000;
 
 #[derive(Clone)]
 pub(super) struct Http {
@@ -94,8 +95,10 @@ impl Http {
             return Ok(reply);
         }
         let retry_after = retry_after(reply.response.headers());
-        let body = reply.body_within(LONGEST_ERROR_BODY).await.unwrap_or_default();
-        let (host, message) = (reply.host, self.message_in(&body));
+        // A body that broke off must not pass for an empty one, which says "never started".
+        let body = reply.body_within(LONGEST_ERROR_BODY).await;
+        let message = body.map_or_else(|error| error.to_string(), |body| self.message_in(&body));
+        let host = reply.host;
         Err(match status.as_u16() {
             401 => Error::BadToken { host, message },
             status => Error::Status { host, status, message, retry_after },
@@ -117,7 +120,8 @@ impl Http {
 
     /// Replaces the token, and anything as long as a signature's 40 hex digits.
     pub fn redact(&self, text: &str) -> String {
-        let secret = self.token.expose().split('/').nth(2).unwrap_or(self.token.expose());
+        let token = self.token.expose();
+        let secret = token.split('/').nth(2).filter(|secret| !secret.is_empty()).unwrap_or(token);
         text.split_inclusive(|letter: char| !letter.is_ascii_alphanumeric())
             .flat_map(|piece| {
                 let word = piece.trim_end_matches(|letter: char| !letter.is_ascii_alphanumeric());
@@ -184,7 +188,7 @@ fn causes<'a>(
 }
 
 /// The innermost cause says what happened, and unlike the outermost it quotes no URL.
-pub(super) fn root_cause(error: &reqwest::Error) -> String {
+pub fn root_cause(error: &reqwest::Error) -> String {
     causes(error).skip(1).last().map_or_else(|| "the request failed".into(), ToString::to_string)
 }
 

@@ -1,9 +1,13 @@
-//! The kinds of record, as the middle part of a uuid names them.
+//! What a uuid says of its record: the kind, in its middle part, and the cluster.
 
 pub const COLLECTION: &str = "4zz18";
 pub const GROUP: &str = "j7d0g";
 pub const LINK: &str = "o0j2j";
 pub const USER: &str = "tpzed";
+
+pub fn cluster_of(uuid: &str) -> &str {
+    uuid.split_once('-').map_or("", |(cluster, _)| cluster)
+}
 
 /// `None` if it is no uuid.
 pub fn of(uuid: &str) -> Option<&str> {

@@ -27,6 +27,24 @@ impl Retry {
         Self { retries, patience: Duration::from_secs(20) }
     }
 
+    /// Makes attempts, each with its patience, while they fail in passing and `may_resend` agrees.
+    pub(super) async fn run<T, F: Future<Output = Result<T, Error>>>(
+        self,
+        attempt: impl Fn(Duration) -> F,
+        mut may_resend: impl FnMut(&Error) -> bool,
+    ) -> Result<T, Error> {
+        let mut attempts = Attempts::new(self);
+        loop {
+            let error = match attempt(attempts.patience).await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            if !may_resend(&error) || !attempts.pause_after(&error).await {
+                return Err(error);
+            }
+        }
+    }
+
     /// The pauses between attempts. The clock starts at the first failure.
     pub(super) fn pauses(self) -> impl Iterator<Item = Duration> + Send + use<> {
         let mut first_failure = None;

@@ -1,6 +1,5 @@
 //! What the back ends that speak HTTP have in common.
 
-use std::error::Error as _;
 use std::{env, fs};
 
 use reqwest::{Certificate, Client, Identity, redirect};
@@ -8,6 +7,7 @@ use url::{Host, Url};
 
 use super::Error;
 use super::service::Fault;
+use crate::arvados::root_cause;
 
 const INSECURE: &str = "KEEPFS_TOKEN_SERVICE_INSECURE";
 const AUTHORITIES: &str = "KEEPFS_TOKEN_SERVICE_CA";
@@ -29,7 +29,9 @@ pub(super) fn client(url: &Url) -> Result<Client, Error> {
     if let Some(identity) = read(IDENTITY, Identity::from_pem)? {
         builder = builder.identity(identity);
     }
-    builder.build().map_err(|error| Error::Invalid(format!("--token-service: {}", cause(&error))))
+    builder
+        .build()
+        .map_err(|error| Error::Invalid(format!("--token-service: {}", root_cause(&error))))
 }
 
 /// Parses the file that `variable` names, if it is set.
@@ -37,16 +39,11 @@ fn read<T>(variable: &str, parse: fn(&[u8]) -> reqwest::Result<T>) -> Result<Opt
     let Some(path) = env::var_os(variable).filter(|path| !path.is_empty()) else { return Ok(None) };
     let invalid = |why: String| Error::Invalid(format!("{variable}: cannot use {path:?}: {why}"));
     let pem = fs::read(&path).map_err(|error| invalid(error.to_string()))?;
-    parse(&pem).map(Some).map_err(|error| invalid(cause(&error)))
-}
-
-fn cause(error: &reqwest::Error) -> String {
-    let innermost = std::iter::successors(error.source(), |&cause| cause.source()).last();
-    innermost.unwrap_or(error).to_string()
+    parse(&pem).map(Some).map_err(|error| invalid(root_cause(&error)))
 }
 
 pub(super) fn unanswered(endpoint: &Url, error: reqwest::Error) -> Fault {
-    Fault::Unanswered(format!("{}: {}", endpoint.authority(), cause(&error.without_url())))
+    Fault::Unanswered(format!("{}: {}", endpoint.authority(), root_cause(&error)))
 }
 
 /// Whether the URL means this machine, wherever it is read.

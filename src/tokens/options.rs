@@ -148,12 +148,13 @@ fn server(api: &Api, base_url: Url) -> Result<Remote, Error> {
     if base_url.scheme() == "http" && !http::is_this_host(&base_url) {
         return invalid(format!("--token-service {host} needs https://, or etcd:// if it is etcd"));
     }
-    let Some(credential) = std::env::var(CREDENTIAL).ok().filter(|it| !it.is_empty()) else {
+    let credential = std::env::var(CREDENTIAL).unwrap_or_default().trim().to_owned();
+    if credential.is_empty() {
         return invalid(format!(
             "--token-service {host} is not the cluster: put an API token of that keepfs server in \
              {CREDENTIAL}, or write etcd:// if it is etcd"
         ));
-    };
+    }
     Ok(Remote {
         client: http::client(&base_url)?,
         base_url,

@@ -1,10 +1,16 @@
-//! etcd's own concerns: the requests that a token costs, and TLS.
+//! etcd's own concerns: the requests that a token costs, errors on the way, and TLS.
 
 use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
 use keepfs::tokens::Mode::Exclusive;
-use keepfs::tokens::{Tokens, WHOLE};
+use keepfs::tokens::{Options, Tokens, WHOLE};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use serde_json::json;
 
 use crate::support::{
     Etcd, Flavor, Process, Reply, Run, Server, eventually, free_port, scratch, tool,
@@ -42,6 +48,25 @@ async fn requests_do_not_grow_with_the_queue() {
     }
     let made = calls(&etcd) - before;
     assert!(made <= 40 * 4, "{made} calls");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_error_of_a_load_balancer_is_not_taken_for_a_free_token() {
+    let (server, asked) = (Server::start(Flavor::Stock), Arc::new(AtomicUsize::new(0)));
+    let range = post(async move || match asked.fetch_add(1, SeqCst) {
+        0 => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"message": "no upstream"}))),
+        _ => (StatusCode::FORBIDDEN, Json(json!({"code": 7, "message": "etcd's own answer"}))),
+    });
+    let lease = post(Json(json!({"ID": "1", "TTL": "10"})));
+    let routes = Router::new().route("/v3/kv/range", range).route("/v3/lease/{call}", lease);
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let services = vec![format!("etcd://{}", listener.local_addr().unwrap()).parse().unwrap()];
+    tokio::spawn(axum::serve(listener, routes).into_future());
+
+    let options = Options { services, ..Options::default() };
+    let tokens = Tokens::new(&connect(&server).await, &options).unwrap();
+    let error = tokens.blocker(&key("name", 0), WHOLE, Exclusive).await.unwrap_err();
+    assert!(error.to_string().contains("etcd's own answer"), "{error}");
 }
 
 #[test]

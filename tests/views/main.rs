@@ -5,6 +5,7 @@ mod command;
 mod crunch_run;
 mod errors;
 mod projects;
+mod real_clusters;
 mod sharing;
 #[path = "../support/mod.rs"]
 pub mod support;

@@ -14,12 +14,8 @@ pub struct Fixed {
 }
 
 impl Fixed {
-    pub fn new(entries: impl IntoIterator<Item = (String, Entry)>) -> Self {
-        Self { entries: entries.into_iter().collect(), mtime: now_nanos() }
-    }
-
     pub fn entry(entries: impl IntoIterator<Item = (String, Entry)>) -> Entry {
-        Entry::View(Arc::new(Self::new(entries)))
+        Entry::View(Arc::new(Self { entries: entries.into_iter().collect(), mtime: now_nanos() }))
     }
 }
 

@@ -11,7 +11,7 @@ use super::Views;
 use super::cached::Cached;
 use super::query::{self, Item, Owner, Query, Record, Target};
 use super::search::Search;
-use crate::arvados::{self, Method, Resend};
+use crate::arvados::{self, Method, Resend, kind};
 use crate::fs::{Entry, Error, View, record_text};
 
 const RECORD_FILE: &str = ".arvados#project";
@@ -43,6 +43,12 @@ impl Project {
 
     fn views(&self) -> &Arc<Views> {
         &self.contents.views
+    }
+
+    /// A user of another cluster has a home project on this one.
+    fn is_remote(&self) -> bool {
+        kind::of(&self.uuid) == Some(kind::GROUP)
+            && !self.views().api().cluster().is_home_of(&self.uuid)
     }
 
     async fn record(&self) -> Result<Bytes, Error> {
@@ -82,12 +88,6 @@ impl Project {
     }
 }
 
-/// Rails answers 422 for nearly everything, so only the text tells that a name is taken.
-fn is_name_clash(error: &arvados::Error) -> bool {
-    let text = error.to_string().to_lowercase();
-    error.status() == Some(422) && ["unique", "already"].iter().any(|word| text.contains(word))
-}
-
 #[async_trait]
 impl View for Project {
     async fn lookup(&self, name: &str) -> Result<Entry, Error> {
@@ -106,6 +106,8 @@ impl View for Project {
     async fn make_dir(&self, name: &str) -> Result<Entry, Error> {
         if self.owner.lock().is_filter {
             return Err(Error::NotPermitted);
+        } else if self.is_remote() {
+            return Err(Error::ReadOnly);
         }
         let mut collection = json!({"owner_uuid": self.uuid, "name": name});
         let storage_classes = &self.views().options.storage_classes;
@@ -118,7 +120,7 @@ impl View for Project {
                 let record: Record = serde_json::from_value(reply).unwrap_or_default();
                 (record.uuid.clone(), record.mtime())
             }
-            Err(error) if !is_name_clash(&error) => return Err(error.into()),
+            Err(error) if !error.is_name_clash() => return Err(error.into()),
             Err(error) => match self.contents.current(name).await? {
                 Some(Item { target: Target::Collection { id, mtime }, .. })
                     if error.may_have_applied() =>
@@ -145,7 +147,7 @@ impl View for Project {
         }
         let after = match self.post(&format!("{path}/trash"), json!({})).await {
             Err(error) if error.status() == Some(403) => return Err(error.into()),
-            // A repeated request finds it gone.
+            // After a 404 it may be in the trash all the same, so that is checked too.
             Err(error) if error.status() != Some(404) => Err(error),
             _ => api.get::<Value>(&path, hash).await,
         };
@@ -180,7 +182,7 @@ impl View for Project {
         self.note_move(&uuid, Some(project));
         match sent {
             Ok(_) => Ok(()),
-            Err(error) if is_name_clash(&error) => Err(Error::NotPermitted),
+            Err(error) if error.is_name_clash() => Err(Error::NotPermitted),
             Err(error) => Err(error.into()),
         }
     }
@@ -190,7 +192,8 @@ impl View for Project {
     }
 
     fn is_writable(&self) -> bool {
-        self.views().collections.options().writable && self.owner.lock().can_write
+        let is_allowed = self.owner.lock().can_write && !self.is_remote();
+        is_allowed && self.views().collections.options().writable
     }
 
     fn mtime(&self) -> i64 {

@@ -1,6 +1,6 @@
 //! The API queries behind the views.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -8,10 +8,8 @@ use serde_json::{Value, json};
 
 use super::Views;
 use super::changes::Topic;
-use crate::arvados::kind;
+use crate::arvados::{List, kind};
 use crate::fs::Error;
-
-pub(super) const PAGE_SIZE: usize = 1000;
 
 /// The fields that we use of a collection, group, user or link.
 #[derive(Clone, Default, Deserialize)]
@@ -184,15 +182,17 @@ async fn by_file_name(views: &Views, items: Vec<Item>) -> Result<Listing, Error>
 #[derive(Deserialize)]
 struct Page {
     items: Vec<Record>,
-    included: Option<Vec<Record>>,
 }
 
 fn items(records: &[Record]) -> Vec<Item> {
     records.iter().filter_map(Record::item).collect()
 }
 
-fn project_classes(attribute: &str) -> Value {
-    json!([attribute, "in", ["project", "filter"]])
+/// The user's filters for a list of groups, and one that leaves out roles.
+fn project_filters(views: &Views) -> Vec<Value> {
+    let mut filters = views.options.filters.for_list("groups");
+    filters.push(json!(["group_class", "in", ["project", "filter"]]));
+    filters
 }
 
 /// Contents come type by type, so each type is paged on its own.
@@ -201,13 +201,13 @@ async fn all_contents(views: &Views, uuid: &str) -> Result<Vec<Item>, Error> {
         let mut filters = views.options.filters.for_contents(table);
         filters.push(json!(["uuid", "is_a", name]));
         let params = json!({"uuid": uuid, "filters": filters, "select": select});
-        views.api().list_all::<Record>("groups/contents", params)
+        views.api().list_all::<Record>("groups/contents", "uuid", params)
     };
     let (groups, collections) = tokio::try_join!(
         of_type("groups", "arvados#group", Value::Null),
         of_type("collections", "arvados#collection", json!(["uuid", "name", "modified_at"])),
     )?;
-    Ok([items(&groups), items(&collections)].concat())
+    Ok([items(&groups.items), items(&collections.items)].concat())
 }
 
 async fn contents_named(views: &Views, uuid: &str, names: &[String]) -> Result<Vec<Item>, Error> {
@@ -223,51 +223,22 @@ async fn contents_named(views: &Views, uuid: &str, names: &[String]) -> Result<V
 }
 
 pub(super) async fn project(views: &Views, uuid: &str) -> Result<Option<Owner>, Error> {
-    let mut filters = views.options.filters.for_list("groups");
-    filters.extend([project_classes("group_class"), json!(["uuid", "=", uuid])]);
-    let page: Page =
-        views.api().get("groups", json!({"filters": filters, "count": "none"})).await?;
+    let mut filters = project_filters(views);
+    filters.push(json!(["uuid", "=", uuid]));
+    // Unless it is told which cluster to ask, Arvados refuses another's uuid beside other filters.
+    let params = json!({"filters": filters, "count": "none", "cluster_id": kind::cluster_of(uuid)});
+    let page: Page = views.api().get("groups", params).await?;
     Ok(page.items.first().map(Owner::from))
-}
-
-/// Every page of a list, in the order of the attribute `key`, whose value `key_of` gives.
-async fn pages(
-    views: &Views,
-    path: &str,
-    mut params: Value,
-    filters: Vec<Value>,
-    (key, key_of): (&str, fn(&Record) -> Option<String>),
-) -> Result<Vec<Page>, Error> {
-    (params["order"], params["count"]) = (json!([key]), json!("none"));
-    (params["limit"], params["filters"]) = (json!(PAGE_SIZE), json!(filters));
-    let (mut pages, mut after) = (Vec::new(), None);
-    loop {
-        let page: Page = views.api().get(path, params.clone()).await?;
-        let last = page.items.last().and_then(key_of);
-        if last.is_none() || last == after {
-            return Ok(pages);
-        }
-        params["filters"] = filters.iter().cloned().chain([json!([key, ">", last])]).collect();
-        after = last;
-        pages.push(page);
-    }
 }
 
 /// The owners of the shared projects, and those projects whose owner is not readable.
 async fn shared(views: &Views) -> Result<Vec<Item>, Error> {
-    let mut filters = views.options.filters.for_list("groups");
-    filters.push(project_classes("group_class"));
-    let params = json!({"include": ["owner_uuid"]});
-    let by_uuid = |record: &Record| Some(record.uuid.clone());
-    let mut shown = Vec::new();
-    for page in pages(views, "groups/shared", params, filters, ("uuid", by_uuid)).await? {
-        let owners = page.included.unwrap_or_default();
-        let is_beneath_owner = |project: &Record| {
-            owners.iter().any(|owner| project.owner_uuid.as_ref() == Some(&owner.uuid))
-        };
-        shown.extend(page.items.into_iter().filter(|project| !is_beneath_owner(project)));
-        shown.extend(owners);
-    }
+    let params = json!({"filters": project_filters(views), "include": ["owner_uuid"]});
+    let List::<Record> { items: mut shown, included: owners } =
+        views.api().list_all("groups/shared", "uuid", params).await?;
+    let readable: HashSet<_> = owners.iter().map(|owner| &owner.uuid).collect();
+    shown.retain(|project| project.owner_uuid.as_ref().is_none_or(|it| !readable.contains(it)));
+    shown.extend(owners);
     shown.sort_by(|one, other| one.uuid.cmp(&other.uuid));
     Ok(items(&shown))
 }
@@ -279,17 +250,17 @@ fn tag_filters(views: &Views, more: impl IntoIterator<Item = Value>) -> Vec<Valu
 
 async fn tags(views: &Views, only: Option<Value>) -> Result<Vec<Item>, Error> {
     let filters = tag_filters(views, only.into_iter().chain([json!(["name", ">", ""])]));
-    let params = json!({"select": ["name"], "distinct": true});
-    let pages = pages(views, "links", params, filters, ("name", |link| link.name.clone())).await?;
-    let names = pages.into_iter().flat_map(|page| page.items).filter_map(|link| link.name);
+    let params = json!({"filters": filters, "select": ["name"], "distinct": true});
+    let links = views.api().list_all::<Record>("links", "name", params).await?;
+    let names = links.items.into_iter().filter_map(|link| link.name);
     Ok(names.map(|name| Item { name, target: Target::Tag }).collect())
 }
 
 async fn tagged(views: &Views, tag: &str, only: Option<Value>) -> Result<Vec<Item>, Error> {
     let wanted = [json!(["name", "=", tag]), json!(["head_uuid", "is_a", "arvados#collection"])];
     let filters = tag_filters(views, wanted.into_iter().chain(only));
-    let params = json!({"filters": filters, "select": ["head_uuid", "modified_at"]});
-    let links: Vec<Record> = views.api().list_all("links", params).await?;
+    let params = json!({"filters": filters, "select": ["uuid", "head_uuid", "modified_at"]});
+    let links = views.api().list_all::<Record>("links", "uuid", params).await?.items;
     let item = |link: Record| {
         let (mtime, id) = (link.mtime(), link.head_uuid?);
         Some(Item { name: id.clone(), target: Target::Collection { id, mtime } })

@@ -12,8 +12,9 @@ use parking_lot::Mutex;
 use super::cached::{Cached, Freshness};
 use super::changes::Watch;
 use super::project::Project;
-use super::query::{Item, Listing, PAGE_SIZE, Query, Target};
+use super::query::{Item, Listing, Query, Target};
 use super::{REMEMBERED_NAMES, Views};
+use crate::arvados::PAGE_SIZE;
 use crate::fs::{Entry, Error, View};
 
 /// A listing of one page costs about as much as this many lookups by name.

@@ -7,6 +7,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use reqwest::StatusCode;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -93,20 +94,24 @@ pub fn encode(text: &str) -> String {
     BASE64_STANDARD.encode(text)
 }
 
-fn decode(member: &Url, body: &[u8]) -> Result<Reply, Fault> {
+fn decode(member: &Url, status: StatusCode, body: &[u8]) -> Result<Reply, Fault> {
     let host = member.authority();
-    let reply: Reply = serde_json::from_slice(body)
-        .map_err(|_| Fault::Unanswered(format!("{host} does not answer as etcd does")))?;
+    let strange =
+        || Fault::Unanswered(format!("{host} does not answer as etcd's gateway does ({status})"));
+    let mut reply: Reply = serde_json::from_slice(body).map_err(|_| strange())?;
     let why = |message| format!("etcd at {host} says {message:?}");
-    // The codes are gRPC's.
+    // The codes are gRPC's: 3 is a bad argument, 5 not found, 7 and 16 no permission.
     match reply.code {
-        0 if reply.error.is_null() => Ok(reply),
-        0 => Err(Fault::Unanswered(why(reply.error["message"].as_str().unwrap_or_default()))),
+        0 if !reply.error.is_null() => {
+            Err(Fault::Unanswered(why(reply.error["message"].as_str().unwrap_or_default())))
+        }
+        // Every field is optional, so a load balancer's error would read as an empty answer.
+        0 if !status.is_success() => Err(strange()),
+        0 => Ok(reply.result.take().map_or(reply, |result| *result)),
         5 if reply.message.contains("lease not found") => Err(Fault::Fenced),
         3 | 7 | 16 => Err(Fault::Refused(why(&reply.message))),
         _ => Err(Fault::Unanswered(why(&reply.message))),
     }
-    .map(|mut reply| reply.result.take().map_or(reply, |result| *result))
 }
 
 pub struct Client {
@@ -129,11 +134,14 @@ impl Client {
     pub async fn call(&self, method: &str, body: &Value) -> Result<Reply, Fault> {
         let member = self.current.borrow().clone();
         let request = self.request(&member, method, body).timeout(ATTEMPT);
-        let body = async { request.send().await?.bytes().await }.await;
-        let reply = body.map_err(|error| unanswered(&member, error)).and_then(|body| {
+        let exchange = async {
+            let response = request.send().await?;
+            let (status, body) = (response.status(), response.bytes().await?);
             // A call that streams may follow its reply with a line that says it has ended.
-            decode(&member, body.split(|byte| *byte == b'\n').next().unwrap_or_default())
-        });
+            let first_line = body.split(|byte| *byte == b'\n').next().unwrap_or_default();
+            Ok(decode(&member, status, first_line))
+        };
+        let reply = exchange.await.unwrap_or_else(|error| Err(unanswered(&member, error)));
         if let Err(Fault::Unanswered(_)) = reply {
             self.leave(&member);
         }
@@ -151,12 +159,13 @@ impl Client {
         let request =
             self.request(&member, "watch", &json!({"create_request": {"key": encode(key)}}));
         let created = async {
-            let bytes = request.send().await.ok()?.bytes_stream().map_err(std::io::Error::other);
+            let response = request.send().await.ok()?;
+            let (from, status) = (member.clone(), response.status());
+            let bytes = response.bytes_stream().map_err(std::io::Error::other);
             let codec = LinesCodec::new_with_max_length(MAX_EVENT_BYTES);
-            let from = member.clone();
             let replies =
                 FramedRead::new(StreamReader::new(bytes), codec).scan((), move |(), line| {
-                    let reply = line.ok().and_then(|line| decode(&from, line.as_bytes()).ok());
+                    let reply = line.ok().and_then(|it| decode(&from, status, it.as_bytes()).ok());
                     std::future::ready(reply.filter(|reply| !reply.canceled))
                 });
             let mut replies = Box::pin(replies);
