@@ -10,7 +10,7 @@ use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
 use super::context::{Context, Options, Stats};
-use super::replica::{Kind, Notice, Replica};
+use super::replica::{Kind, Notice, Replica, evict_idle};
 use super::{Collection, Error};
 use crate::arvados::{Api, Event, Events, Placement};
 use crate::blocks::Blocks;
@@ -142,21 +142,6 @@ impl Inner {
     fn all(&self) -> Vec<Arc<Collection>> {
         self.by_id.lock().values().cloned().collect()
     }
-
-    /// Drops the trees that were used longest ago until the rest fit their budget.
-    fn evict(&self, all: &[Arc<Collection>]) {
-        let mut loaded: Vec<_> =
-            all.iter().filter_map(|it| Some((it.replica.usage()?, &it.replica))).collect();
-        loaded.sort_by_key(|((used_at, _), _)| *used_at);
-        let mut total: usize = loaded.iter().map(|((_, bytes), _)| bytes).sum();
-        // The last one used stays, however large.
-        loaded.pop();
-        for ((_, bytes), replica) in loaded {
-            if total > self.context.options.tree_cache && replica.evict() {
-                total -= bytes;
-            }
-        }
-    }
 }
 
 async fn pass_on_events(inner: Weak<Inner>, mut heard: Receiver<Event>) {
@@ -182,12 +167,13 @@ async fn keep_up(inner: Weak<Inner>) {
     loop {
         tokio::time::sleep(UPKEEP_EVERY).await;
         let Some(inner) = inner.upgrade() else { return };
-        inner
-            .by_id
-            .lock()
-            .retain(|_, it| Arc::strong_count(it) > 1 || it.replica.usage().is_some());
+        inner.by_id.lock().retain(|_, it| {
+            let known = it.replica.known.lock();
+            Arc::strong_count(it) > 1 || known.tree.is_some() || known.stock.shelved.is_some()
+        });
         let all = inner.all();
-        inner.evict(&all);
+        let replicas = all.iter().map(|collection| collection.replica.clone()).collect();
+        evict_idle(replicas, inner.context.options.tree_cache).await;
         for collection in all {
             let renews = collection.replica.take_renewal();
             let cleans =

@@ -9,7 +9,7 @@ use rustix::fs::{XattrFlags, getxattr, listxattr, removexattr, setxattr, statvfs
 use crate::on_both_servers;
 use crate::support::data::tree;
 use crate::support::files::*;
-use crate::support::{Flavor, Mount, Site, eventually};
+use crate::support::{Flavor, Mount, Site, assert_same_tree, eventually, read_tree};
 
 on_both_servers!(
     attributes_last_and_leave_the_hash_alone,
@@ -64,6 +64,39 @@ fn a_time_moves_only_with_its_own_file(flavor: Flavor) {
     eventually("the remote file shows", || mount.join("remote").exists());
     assert_eq!((modified("still"), modified("d/new")), (still, written));
     assert!(modified("busy") > busy && modified("d") > dir);
+}
+
+#[test]
+fn on_stock_attributes_outlast_the_eviction_of_their_tree() {
+    let site = Site::holding(Flavor::Stock, &tree([("still", "1"), ("busy", "2")]));
+    // Only the files that the mount adds take the trees past their budget.
+    let flags = ["--read-write", "--debug", "--refresh-time=1", "--directory-cache=2000"];
+    let mount = Mount::start(&site.endpoint, &flags);
+    let [root, other] =
+        [&site.uuid, &site.client.new_collection()].map(|id| mount.join("by_id").join(id));
+    let mut expected = read_tree(&root);
+    for name in (0..20).map(|n| n.to_string()) {
+        write(root.join(&name), &name).unwrap();
+        expected.insert(name.clone(), name.into());
+    }
+    fs::set_permissions(root.join("0"), Permissions::from_mode(0o710)).unwrap();
+    setxattr(root.join("0"), "user.kept", b"\0\xff", XattrFlags::CREATE).unwrap();
+    let attributes = |name| {
+        let metadata = fs::metadata(root.join(name)).unwrap();
+        (metadata.mode(), metadata.modified().unwrap())
+    };
+    let [written, still, busy] = ["0", "still", "busy"].map(attributes);
+    eventually("the tree is evicted", || {
+        names(&other);
+        mount.process.log().contains(&format!("evicted the tree of {}", site.uuid))
+    });
+
+    site.put("busy", "3");
+    expected.insert("busy".into(), "3".into());
+    assert_same_tree(&read_tree(&root), &expected);
+    assert_eq!(["0", "still"].map(attributes), [written, still]);
+    assert!(attributes("busy").1 > busy.1);
+    assert_eq!(getxattr(root.join("0"), "user.kept", &mut [0; 100]), Ok(2));
 }
 
 fn df_shows_free_space(flavor: Flavor) {

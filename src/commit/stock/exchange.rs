@@ -1,12 +1,14 @@
 //! Requests to stock Arvados. Each reply brings the whole manifest, which the replica then follows.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::shelf::Shelved;
 use super::traces::Traces;
 use crate::arvados::Resend;
 use crate::commit::Error;
@@ -29,6 +31,8 @@ pub(in crate::commit) struct Known {
     pub(super) update_time: Duration,
     /// Attributes were set here, and they exist nowhere else.
     pub has_attributes: bool,
+    /// The tree that has them, while it is evicted.
+    pub shelved: Option<Arc<Shelved>>,
 }
 
 impl Known {
@@ -133,7 +137,11 @@ async fn follow(
     let mut traces = Traces::extract(&mut fresh);
     let modified_at = record.modified_at.and_then(|text| text.parse::<jiff::Timestamp>().ok());
     let mtime = modified_at.map_or(0, |time| time.as_nanosecond() as i64);
-    let followed = expected(&traces).or_else(|| replica.tree()).map(|mut tree| {
+    let earlier = match expected(&traces).or_else(|| replica.tree()) {
+        None => unshelve(replica).await,
+        loaded => loaded,
+    };
+    let followed = earlier.map(|mut tree| {
         tree.follow(&fresh, mtime);
         tree
     });
@@ -147,4 +155,10 @@ async fn follow(
         Some(followed.unwrap_or(fresh))
     });
     Ok(traces)
+}
+
+async fn unshelve(replica: &Replica) -> Option<Dir> {
+    let shelved = replica.known.lock().stock.shelved.clone()?;
+    let lost = |error| format!("the modes and times in {} are lost: {error}", replica.id);
+    shelved.read().await.map_err(|error| replica.context.note_error(lost(error))).ok()
 }

@@ -1,5 +1,7 @@
 //! This process's copy of one collection's tree, and how it keeps up with the server.
 
+mod eviction;
+
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -10,6 +12,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::sync::{OnceCell, watch};
 
+pub(super) use self::eviction::evict_idle;
 use super::Error;
 use super::context::Context;
 use super::stock;
@@ -69,8 +72,9 @@ pub(super) struct Known {
     /// The tree has every change made before this.
     pub current_at: Option<Instant>,
     used_at: Option<Instant>,
-    /// About how much memory the tree took when it was last read whole.
+    /// About how much memory the tree took when it was last measured, and whether it has changed since.
     bytes: usize,
+    is_measured: bool,
     /// Changes that are queued or on their way.
     pending: u64,
     pub other_writer_at: Option<Instant>,
@@ -168,27 +172,6 @@ impl Replica {
         let add = |count: &mut u64| *count = count.saturating_add_signed(more);
         add(&mut self.known.lock().pending);
         add(&mut self.context.stats.lock().pending);
-    }
-
-    /// When the tree was last used and about how large it is, if it is loaded.
-    pub fn usage(&self) -> Option<(Option<Instant>, usize)> {
-        let known = self.known.lock();
-        known.tree.as_ref().map(|_| (known.used_at, known.bytes))
-    }
-
-    /// Drops the tree if it is idle, and if nothing would be lost or go stale without it.
-    pub fn evict(&self) -> bool {
-        const IDLE: Duration = Duration::from_secs(5);
-        let is_cached_by_others = self.kind == Kind::Mutable && !self.time_to_live().is_zero();
-        if self.kind == Kind::Scratch || is_cached_by_others || !self.open_contents().is_empty() {
-            return false;
-        }
-        let Ok(_no_refresh) = self.exchange.try_lock() else { return false };
-        let mut known = self.known.lock();
-        let is_needed = known.pending > 0 || known.stock.has_attributes || known.stock.has_traces();
-        !is_needed
-            && known.used_at.is_none_or(|at| at.elapsed() > IDLE)
-            && known.tree.take().is_some()
     }
 
     pub fn open_contents(&self) -> Vec<Content> {
@@ -289,25 +272,21 @@ impl Replica {
             result => result?,
         }
         if whole {
-            self.survey();
+            self.schedule_renewal();
         }
         Ok(())
     }
 
-    /// Notes when a tree that was read whole needs new signatures, and how large it is.
-    fn survey(&self) {
-        const BYTES_PER_FILE: usize = 160;
-        let (now, mut files) = (now_seconds(), 1);
+    /// Notes when a tree that was read whole needs new signatures.
+    fn schedule_renewal(&self) {
+        let now = now_seconds();
         let mut first_expiry = now + self.context.api.cluster().signature_ttl.as_secs() as i64;
         self.tree().unwrap_or_default().for_each_file(&mut |file| {
-            files += 1;
             for expires in file.extents.iter().filter_map(|extent| extent.block.expires()) {
                 first_expiry = first_expiry.min(expires.into());
             }
         });
-        let mut known = self.known.lock();
-        known.renew_at = Some(now.midpoint(first_expiry));
-        known.bytes = files * BYTES_PER_FILE;
+        self.known.lock().renew_at = Some(now.midpoint(first_expiry));
     }
 
     async fn fetch_changes(&self, whole: bool) -> Result<(), Error> {
@@ -375,7 +354,10 @@ impl Replica {
         let _telling = self.telling.lock();
         let replaced = {
             let mut known = self.known.lock();
-            update(&mut known).map(|new| (known.tree.replace(new.clone()), new))
+            update(&mut known).map(|new| {
+                (known.is_measured, known.stock.shelved) = (false, None);
+                (known.tree.replace(new.clone()), new)
+            })
         };
         let observers = self.observers();
         if let Some((old, new)) = replaced.filter(|_| !observers.is_empty()) {
