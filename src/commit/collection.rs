@@ -102,9 +102,13 @@ impl Collection {
             && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
     }
 
-    /// Fetches new signatures for the tree, and for what its observer holds open.
+    /// Fetches new signatures for the tree, for what its observer holds open, and for the journal.
     pub async fn renew(&self) -> Result<(), Error> {
-        signatures::renew(&self.replica).await
+        let fresh = signatures::renew(&self.replica, Vec::new()).await?;
+        if let Some(journal) = self.queue.get().and_then(|queue| queue.journal.clone()) {
+            let _ = tokio::task::spawn_blocking(move || journal.renew(&fresh)).await;
+        }
+        Ok(())
     }
 
     pub fn observe(&self, observer: Weak<dyn Observer>) {

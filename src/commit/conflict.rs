@@ -1,13 +1,15 @@
 //! Where the losing version of a clash goes.
 
+use std::io::SeekFrom;
 use std::path::PathBuf;
 
-use tokio::io::AsyncWriteExt;
+use tempfile::NamedTempFile;
+use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 
 use super::Error;
 use super::context::Context;
 use super::replica::Replica;
-use crate::blocks::Content;
+use crate::blocks::{Content, Part};
 use crate::manifest::{Dir, path};
 use crate::private_dir;
 
@@ -64,14 +66,22 @@ async fn write_file(
     const STEP: usize = 1 << 20;
     private_dir::make(&dir).map_err(Error::local(&dir))?;
     let saved = dir.join(conflict_name(name));
-    let mut file = tokio::fs::File::create_new(&saved).await.map_err(Error::local(&saved))?;
-    let reader = context.blocks.reader();
+    let failed = Error::local(&dir);
+    // A part of the file must not pass for all of it.
+    let (file, temporary) = NamedTempFile::new_in(&dir).map_err(&failed)?.into_parts();
+    let (mut file, reader) = (tokio::fs::File::from_std(file), context.blocks.reader());
+    file.set_len(content.len()).await.map_err(&failed)?;
     for offset in (0..content.len()).step_by(STEP) {
-        for bytes in reader.read(content, offset, STEP).await? {
-            file.write_all(&bytes).await.map_err(Error::local(&saved))?;
+        if let [Part::Zeros(_)] = content.slice(offset..offset + STEP as u64).parts()[..] {
+            continue;
         }
+        file.seek(SeekFrom::Start(offset)).await.map_err(&failed)?;
+        for bytes in reader.read(content, offset, STEP).await? {
+            file.write_all(&bytes).await.map_err(&failed)?;
+        }
+        file.flush().await.map_err(&failed)?;
     }
-    file.flush().await.map_err(Error::local(&saved))?;
-    file.sync_all().await.map_err(Error::local(&saved))?;
+    file.sync_all().await.map_err(&failed)?;
+    temporary.persist_noclobber(&saved).map_err(|error| failed(error.error))?;
     Ok(saved)
 }

@@ -53,6 +53,19 @@ pub enum Error {
     Unsent { journal: PathBuf, collection: String, cause: Box<Error> },
     #[error("{path:?} was not stored in {collection}: {cause}{}", .saved.as_ref().map(|saved| format!(". Its bytes are in {saved:?}")).unwrap_or_default())]
     NotStored { collection: String, path: String, saved: Option<PathBuf>, cause: Box<Error> },
+    #[error(
+        "{changes} changes stay in {journal:?}, since the server refuses the signatures of their \
+         blocks. Send them with the API token that wrote them, before those expire"
+    )]
+    OtherToken { journal: PathBuf, changes: usize },
+    #[error(
+        "{missing} of its bytes are in blocks whose signatures have expired, and count as zeros"
+    )]
+    Expired { missing: u64 },
+    #[error("it comes after a file whose signatures have expired")]
+    AfterExpired,
+    #[error("{changes} changes were not made, since signatures have expired. {journal:?} has them")]
+    GivenUp { journal: PathBuf, changes: usize },
     #[error("cannot use the journal {0:?}: {1}")]
     Journal(PathBuf, super::JournalError),
     #[error("{0:?}: {1}")]

@@ -50,7 +50,7 @@ impl Ticket {
 pub(super) struct Queue {
     replica: Arc<Replica>,
     sender: mpsc::UnboundedSender<Message>,
-    journal: Option<Arc<Journal>>,
+    pub journal: Option<Arc<Journal>>,
     /// Held from numbering to sending, so that the journal and the queue have one order.
     next_number: Arc<Mutex<u64>>,
 }

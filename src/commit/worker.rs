@@ -9,12 +9,12 @@ use tokio::sync::mpsc;
 use super::backend::{Backend, Outcome};
 use super::change::{Change, Queued};
 use super::conflict::save_locally;
-use super::journal::Journal;
+use super::journal::{Held, Journal};
 use super::plan::{Attempt, Memory};
 use super::queue::{Barrier, Message, Reply, Urgency};
 use super::repack::Repacker;
 use super::replica::Replica;
-use super::{Error, Refusal};
+use super::{Error, Refusal, signatures};
 use crate::arvados::Placement;
 
 /// How long deferred changes gather, unless someone waits or a block's worth has come.
@@ -50,6 +50,8 @@ pub(super) struct Worker {
     replica: Arc<Replica>,
     memory: Arc<Memory>,
     journal: Option<Arc<Journal>>,
+    /// The journal is a dead mount's, so nothing more is coming.
+    is_replay: bool,
     backend: Backend,
     repacker: Repacker,
     /// In the order of their numbers.
@@ -73,6 +75,7 @@ impl Worker {
     ) -> Self {
         replica.count_pending(changes.len() as i64);
         Self {
+            is_replay: !changes.is_empty(),
             backend: Backend::new(
                 replica.clone(),
                 memory.clone(),
@@ -270,6 +273,7 @@ impl Worker {
         const SUSPECT_AFTER: u32 = 3;
         let (mut limit, mut failures, mut pauses) = (self.backend.batch_limit(), 0, self.pauses());
         let first = self.pending.front().map(|first| first.queued.number);
+        let mut has_renewed = false;
         self.gathered_bytes = 0;
         while first.is_some() && self.pending.front().map(|first| first.queued.number) == first {
             let Err(error) = self.attempt(limit).await else { continue };
@@ -279,7 +283,12 @@ impl Worker {
             if (pause.is_none() || failures >= SUSPECT_AFTER) && self.blames_a_change(&error).await
             {
                 let sent = limit.min(self.pending.len());
-                if sent > 1 {
+                if error.status() == Some(403) && !std::mem::replace(&mut has_renewed, true) {
+                    match self.renew_signatures().await {
+                        Ok(()) => continue,
+                        Err(error) => return self.fail_all(error),
+                    }
+                } else if sent > 1 {
                     (limit, pauses) = (sent / 2, self.pauses());
                     continue;
                 } else if pause.is_none() {
@@ -307,6 +316,12 @@ impl Worker {
         self.conclude(outcome).await;
         self.requeue_undone();
         Ok(())
+    }
+
+    /// Those of a journal may be old or another API token's, and a host may sleep through a renewal.
+    async fn renew_signatures(&self) -> Result<(), Error> {
+        let contents = self.pending.iter().filter_map(|pending| pending.queued.change.content());
+        signatures::renew(&self.replica, contents.cloned().collect()).await.map(drop)
     }
 
     /// Whether the server objects to something in the batch, and not to us or to any update.
@@ -389,11 +404,23 @@ impl Worker {
         else {
             return;
         };
+        if self.is_replay && error.status() == Some(403) {
+            return self.leave_in_journal(&first.queued.change);
+        }
         if first.urgency == Urgency::Deferred && self.rescue(&first.queued, &error).await.is_err() {
             self.pending.push_front(first);
             return self.fail_all(error);
         }
         self.finish(vec![(first, Err(error))]);
+    }
+
+    /// Goes on without a change whose signatures are refused.
+    fn leave_in_journal(&mut self, refused: &Change) {
+        let mut held = Held::behind(refused, self.replica.tree().unwrap_or_default());
+        let before = 1 + self.pending.len();
+        self.pending.retain(|pending| !held.takes(&pending.queued.change));
+        self.replica.count_pending(self.pending.len() as i64 - before as i64);
+        self.finish(Vec::new());
     }
 
     fn finish(&mut self, finished: Vec<(Pending, Result<(), Error>)>) {

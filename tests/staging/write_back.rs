@@ -2,10 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rand::RngExt;
 
@@ -20,6 +20,7 @@ on_both_servers!(
     a_killed_untar_keeps_every_closed_file,
     a_replay_follows_the_conflict_rules,
     an_append_whose_reply_was_lost_is_replayed_once,
+    another_api_token_sends_all_that_it_can,
 );
 
 const WRITE_BACK: &[&str] = &["--write-back", "--retries=0"];
@@ -90,7 +91,7 @@ fn an_untar_takes_few_requests() {
     let (site, source, files) = (Site::new(Flavor::Ours), scratch(), many_files(2000, 4096));
     write_tree(source.path(), &files);
     let (proxy, mount) = site.proxied_mount(WRITE_BACK);
-    let (before, start) = (proxy.requests().len(), std::time::Instant::now());
+    let (before, start) = (proxy.requests().len(), Instant::now());
     sh(&mount, &format!("tar -C {:?} -c . | tar -x", source.path()));
     assert_same_tree(&read_tree(&mount), &files);
     assert_same_tree(&site.settled([&mount]), &files);
@@ -177,6 +178,71 @@ fn an_append_whose_reply_was_lost_is_replayed_once(flavor: Flavor) {
     assert_eq!((proxy.faults(), journals(&mount).len()), (1, 1));
     crash_and_replay(&proxy, &mut mount);
     assert_same_tree(&site.settled([&mount]), &tree([("log", "1\n2\n")]));
+}
+
+/// Large enough to be uploaded before its close, so that the journal has only signatures for it.
+fn large(stream: u64) -> Vec<u8> {
+    random_bytes(stream, 5 << 20)
+}
+
+/// A mount that reaches Keep and can read the collection, but gets no update through.
+fn stuck_mount(site: &Site) -> (Proxy, Mount) {
+    let (proxy, mount) = cut_off_mount(site);
+    proxy.always(Request::is_update, Fault::DropRequest);
+    (proxy, mount)
+}
+
+fn crash_with_signatures_in_the_journal(site: &Site) -> Mount {
+    let (_proxy, mut mount) = stuck_mount(site);
+    let edited = files::open(mount.join("edited"));
+    edited.write_all_at(b"new", 0).and_then(|()| files::close(edited)).unwrap();
+    files::write(mount.join("part"), large(1)).unwrap();
+    sh(&mount, "printf tail >> part; mv part large; rm source; printf small > small");
+    mount.kill();
+    mount.process.wait();
+    mount
+}
+
+fn another_api_token_sends_all_that_it_can(flavor: Flavor) {
+    let old = tree([("edited", "old file"), ("source", "s")]);
+    let mut site = Site::on(Server::start(flavor), &old);
+    let mount = crash_with_signatures_in_the_journal(&site);
+    let token = site.server().store.command(&["admin", "token", "create", "user"]).succeeds();
+    let message = send_journals(&site, &mount).env("ARVADOS_API_TOKEN", token.trim()).fails();
+    assert!(message.contains("the API token that wrote them"), "{message}");
+    let mut expected = tree([("edited", "new file"), ("source", "s"), ("small", "small")]);
+    assert_same_tree(&site.tree(), &expected);
+
+    send_journals(&site, &mount).succeeds();
+    expected.remove("source");
+    expected.insert("large".into(), [&large(1)[..], b"tail"].concat());
+    assert_same_tree(&site.tree(), &expected);
+}
+
+/// One wait serves two mounts: one that dies at once, and one that lives to renew its signatures.
+#[test]
+fn a_journal_outlasts_its_signatures() {
+    let server = Server::with(&Store::default(), Flavor::Stock, |it| it.arg("--signature-ttl=6"));
+    let site = Site::on(server, &tree([("edited", "old file"), ("source", "s")]));
+    let early = crash_with_signatures_in_the_journal(&site);
+    let (_proxy, mut late) = stuck_mount(&site);
+    files::write(late.join("renewed"), large(2)).unwrap();
+    let (expiry, journal) = (Instant::now() + Duration::from_secs(6), journals(&late).remove(0));
+    let first = fs::read(&journal).unwrap();
+    std::thread::sleep(expiry - Instant::now());
+    eventually("the journal is renewed", || !fs::read(&journal).unwrap().starts_with(&first));
+    late.kill();
+    late.process.wait();
+    send_journals(&site, &late).succeeds();
+
+    let message = send_journals(&site, &early).fails();
+    assert!(message.contains("5242880 of its bytes") && message.contains(".expired"), "{message}");
+    let mut expected = tree([("edited", "new file"), ("source", "s"), ("small", "small")]);
+    expected.insert("renewed".into(), large(2));
+    assert_same_tree(&site.tree(), &expected);
+    let saved = read_tree(early.home().join(".local/state/keepfs/rejected").join(&site.uuid));
+    assert_eq!(versions(&saved, "part"), ["tail"]);
+    send_journals(&site, &early).succeeds();
 }
 
 #[test]

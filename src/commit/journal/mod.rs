@@ -4,6 +4,7 @@
 //! has locked is a dead mount's. It exists only while it holds something.
 
 mod format;
+mod held;
 mod hosts;
 mod replay;
 
@@ -12,16 +13,20 @@ use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
+use tempfile::NamedTempFile;
 
-use self::format::Record;
 pub use self::format::{JournalError, check_journal};
+use self::format::{Record, Records};
+pub(super) use self::held::Held;
 pub use self::hosts::Journals;
 pub(super) use self::replay::replay_abandoned;
 use super::Error;
 use super::change::Queued;
 use super::plan::Attempt;
 use super::replica::Replica;
+use super::signatures::{Fresh, blocks_of};
 use crate::private_dir;
 
 /// Past either, a new change waits until the earlier ones are stored. Each also takes memory.
@@ -91,23 +96,57 @@ impl Journal {
             open.note(&Record::Done(numbers));
         }
     }
+
+    /// Keeps the file as fit to be sent as the queue is, however long that stays stuck.
+    pub fn renew(&self, fresh: &Fresh) {
+        if let Some(open) = &mut *self.open.lock()
+            && let Err(error) = open.rewrite(&self.dir, fresh)
+        {
+            tracing::warn!("cannot renew the signatures in {:?}: {error}", open.path);
+        }
+    }
+}
+
+/// A file gets its name only once it is locked, or another mount could take it for abandoned.
+fn begin_file(dir: &Path) -> io::Result<NamedTempFile> {
+    private_dir::make(dir)?;
+    let mut temporary = tempfile::Builder::new().append(true).tempfile_in(dir)?;
+    temporary.as_file().lock()?;
+    temporary.as_file_mut().write_all(format::header().as_bytes())?;
+    Ok(temporary)
+}
+
+/// The caller holds the file's lock.
+fn map(file: &File) -> io::Result<Bytes> {
+    // SAFETY: the file is private to this user, and the lock keeps other mounts from changing it.
+    // We cut off only what no record refers to.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(file)? }))
 }
 
 impl Open {
-    /// The file gets its name only once it is locked, or another mount could take it for abandoned.
     fn create(dir: &Path) -> io::Result<Self> {
-        private_dir::make(dir)?;
-        let mut temporary = tempfile::Builder::new().append(true).tempfile_in(dir)?;
-        temporary.as_file().lock()?;
-        let header = format::header();
-        temporary.as_file_mut().write_all(header.as_bytes())?;
         let path = dir.join(format!(
             "{}-{}.{EXTENSION}",
             crate::manifest::now_nanos(),
             std::process::id()
         ));
-        let file = temporary.persist_noclobber(&path)?;
-        Ok(Self { file, path, len: header.len() as u64, unfinished: HashSet::new() })
+        let file = begin_file(dir)?.persist_noclobber(&path)?;
+        Ok(Self { len: file.metadata()?.len(), file, path, unfinished: HashSet::new() })
+    }
+
+    fn rewrite(&mut self, dir: &Path, fresh: &Fresh) -> io::Result<()> {
+        let mut records = Records::new(map(&self.file)?).map_err(io::Error::other)?;
+        let mut copy = begin_file(dir)?;
+        while let Some(record) = records.read().map_err(io::Error::other)? {
+            if let Record::Change(Queued { change, .. }) = &record {
+                change.content().into_iter().flat_map(blocks_of).for_each(|it| fresh.renew(&it));
+            }
+            format::encode(&record).iter().try_for_each(|chunk| copy.write_all(chunk))?;
+        }
+        copy.as_file().sync_data()?;
+        let len = copy.as_file().metadata()?.len();
+        (self.file, self.len) = (copy.persist(&self.path)?, len);
+        Ok(())
     }
 
     fn append(&mut self, record: &Record) -> io::Result<()> {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::format::{Record, Records};
-use super::{Journal, Open, directory, hosts};
+use super::{Journal, Open, directory, held, hosts, map};
 use crate::commit::Error;
 use crate::commit::plan::Memory;
 use crate::commit::queue::{Barrier, Queue};
@@ -41,9 +41,7 @@ fn take_over(path: &Path) -> io::Result<Option<(File, Bytes)>> {
     if file.metadata()?.nlink() == 0 {
         return Ok(None);
     }
-    // SAFETY: the file is private to this user, and the lock keeps other mounts from changing it.
-    // We cut off only what no record refers to.
-    let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? });
+    let bytes = map(&file)?;
     Ok(Some((file, bytes)))
 }
 
@@ -86,13 +84,15 @@ async fn replay(replica: &Arc<Replica>, path: &Path) -> Result<(), Error> {
         changes.len(),
         replica.id
     );
-    let inheritance = Inheritance { changes: changes.into_values().collect(), attempt };
-    let queue = Queue::start(
-        replica.clone(),
-        memory,
-        replica.placement().await?,
-        Some(journal),
-        inheritance,
-    );
-    queue.barrier(Barrier::Settled).await
+    let mut changes: Vec<_> = changes.into_values().collect();
+    let inheritance = Inheritance { changes: changes.clone(), attempt };
+    let placement = replica.placement().await?;
+    let queue =
+        Queue::start(replica.clone(), memory, placement, Some(journal.clone()), inheritance);
+    queue.barrier(Barrier::Settled).await?;
+    match &*journal.open.lock() {
+        Some(open) => changes.retain(|queued| open.unfinished.contains(&queued.number)),
+        None => changes.clear(),
+    }
+    if changes.is_empty() { Ok(()) } else { Err(held::conclude(replica, path, &changes).await) }
 }
