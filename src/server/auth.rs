@@ -14,7 +14,7 @@ use sha2::{Digest as _, Sha256};
 use super::db::{Session, now, sql};
 use super::ids::random_word;
 use super::signing::TokenKey;
-use super::{Error, Result, Server, Store, ids};
+use super::{Error, Result, Server, Store, ids, is_webdav};
 
 /// How long a process trusts a token that it has looked up. A revocation waits this out before it
 /// returns, so no process honours the token afterwards.
@@ -66,7 +66,7 @@ fn token_in(parts: &Parts) -> Option<String> {
         parts.headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     match scheme.to_ascii_lowercase().as_str() {
         "bearer" | "oauth2" => Some(value.trim().to_owned()),
-        "basic" if parts.uri.path().starts_with(super::WEBDAV_PREFIX) => {
+        "basic" if is_webdav(parts.uri.path()) => {
             let pair = base64::prelude::BASE64_STANDARD.decode(value.trim()).ok()?;
             Some(str::from_utf8(&pair).ok()?.split_once(':')?.1.to_owned())
         }

@@ -1,5 +1,6 @@
 //! What can go wrong in the server, and the status that each failure answers with.
 
+use std::error::Error as _;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use object_store::RetryError;
 use serde_json::json;
 
 use super::ids;
@@ -79,26 +81,58 @@ impl Error {
             Self::Refused(status, _) => *status,
             Self::Update(_) => StatusCode::BAD_REQUEST,
             Self::Corrupt(_) => StatusCode::BAD_GATEWAY,
-            Self::File { cause, .. }
-                if matches!(
-                    cause.kind(),
-                    io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-                ) =>
-            {
-                StatusCode::INSUFFICIENT_STORAGE
-            }
-            // SQLite's SQLITE_FULL and PostgreSQL's disk_full.
-            Self::Database(error)
-                if error
-                    .as_database_error()
-                    .and_then(|error| error.code())
-                    .is_some_and(|code| code == "13" || code == "53100") =>
-            {
-                StatusCode::INSUFFICIENT_STORAGE
-            }
+            _ if self.is_full() => StatusCode::INSUFFICIENT_STORAGE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
+
+    fn is_full(&self) -> bool {
+        match self {
+            Self::File { cause, .. } => {
+                matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+            }
+            // SQLite's SQLITE_FULL and PostgreSQL's disk_full.
+            Self::Database(error) => error
+                .as_database_error()
+                .and_then(|error| error.code())
+                .is_some_and(|code| code == "13" || code == "53100"),
+            Self::Bucket(error) => is_bucket_full(error),
+            _ => false,
+        }
+    }
+
+    /// What a client may be told. Paths, addresses and what a bucket says of its credentials go to
+    /// the log instead.
+    pub fn for_client(&self) -> Self {
+        if !matches!(self, Self::Refused(..) | Self::Update(_)) {
+            tracing::error!("a request failed: {self}");
+        }
+        let message = match self {
+            _ if self.is_full() => "the store is full".into(),
+            Self::Database(_) => "the database failed; the server's log has the cause".into(),
+            Self::File { .. } | Self::Bucket(_) => {
+                "block storage failed; the server's log has the cause".into()
+            }
+            _ => format!("{:.2000}", self.to_string()),
+        };
+        Self::Refused(self.status(), message)
+    }
+}
+
+/// S3 has no code for this, so each server says it in its own way.
+fn is_bucket_full(error: &object_store::Error) -> bool {
+    const PHRASES: [&str; 2] = [
+        // How the codes for a quota end, in MinIO's 400 and Ceph's 403.
+        "QuotaExceeded</Code>",
+        // In MinIO's 500, if the disk fills during the write. When it knows before, it sends 507.
+        "no space left on device",
+    ];
+    let mut causes = std::iter::successors(error.source(), |cause| (*cause).source());
+    causes.find_map(|cause| cause.downcast_ref::<RetryError>()).is_some_and(|answer| {
+        let body = answer.body().unwrap_or_default();
+        answer.status() == Some(StatusCode::INSUFFICIENT_STORAGE)
+            || PHRASES.iter().any(|phrase| body.contains(phrase))
+    })
 }
 
 impl From<sqlx::Error> for Error {
@@ -121,19 +155,6 @@ impl From<tokio::task::JoinError> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let status = self.status();
-        if !matches!(self, Self::Refused(..) | Self::Update(_)) {
-            tracing::error!("a request failed: {self}");
-        }
-        // Paths, addresses and what a bucket says of its credentials are not for clients.
-        let message = match self {
-            _ if status == StatusCode::INSUFFICIENT_STORAGE => "the store's disk is full".into(),
-            Self::Database(_) => "the database failed; the server's log has the cause".into(),
-            Self::File { .. } | Self::Bucket(_) => {
-                "block storage failed; the server's log has the cause".into()
-            }
-            _ => self.to_string(),
-        };
-        (status, Json(json!({"errors": [format!("{message:.2000}")]}))).into_response()
+        (self.status(), Json(json!({"errors": [self.for_client().to_string()]}))).into_response()
     }
 }

@@ -12,10 +12,10 @@ use bytesize::ByteSize;
 use futures::TryStreamExt;
 use tokio::time::timeout;
 
-use super::catalog::changes::release;
 use super::catalog::entry::blocks_in;
 use super::catalog::records::log;
-use super::db::{SECOND, Session, Sql, now, sql};
+use super::catalog::step::release;
+use super::db::{Row, SECOND, Session, Sql, now, sql};
 use super::{Error, Result, Store};
 use crate::manifest::{BlockId, Digest, map_locators};
 
@@ -252,7 +252,7 @@ impl Store {
         let rows =
             session.stream(sql!("SELECT md5 FROM blocks WHERE stored_at < ?", cutoff)).await?;
         let kept = &kept;
-        let unless_kept = move |row: super::db::Row| async move {
+        let unless_kept = move |row: Row| async move {
             Ok(Some(row.digest(0)?).filter(|md5| !kept.contains(md5)))
         };
         rows.try_filter_map(unless_kept).try_collect().await

@@ -32,8 +32,8 @@ pub use self::admin::{Checked, TokenInfo, UserInfo};
 pub use self::auth::Caller;
 use self::auth::KnownTokens;
 use self::blocks::Volume;
-use self::catalog::changes::Listings;
-use self::catalog::manifests::Snapshots;
+use self::catalog::changes::FullListTurns;
+use self::catalog::snapshots::Snapshots;
 use self::db::Db;
 pub use self::embedded::Embedded;
 pub use self::error::{Error, Result};
@@ -46,7 +46,8 @@ use crate::arvados::Settings;
 /// Two weeks, as in Arvados.
 pub const DEFAULT_SIGNATURE_TTL: u32 = 14 * 24 * 3600;
 
-const WEBDAV_PREFIX: &str = "/c=";
+/// dav-server's pages and redirects have the sign encoded.
+const WEBDAV_PREFIXES: [&str; 3] = ["/c=", "/c%3D", "/c%3d"];
 
 pub struct Options {
     /// Turns every extension off.
@@ -79,7 +80,7 @@ pub struct State {
     local_address: SocketAddr,
     known_tokens: KnownTokens,
     snapshots: Snapshots,
-    listings: Listings,
+    full_list_turns: FullListTurns,
     bodies: api::BodyBudget,
     metrics: Metrics,
 }
@@ -121,7 +122,7 @@ impl Server {
             local_address: local.address(),
             known_tokens: KnownTokens::new(),
             snapshots: Snapshots::new(),
-            listings: Listings::default(),
+            full_list_turns: FullListTurns::default(),
             bodies: api::BodyBudget::default(),
             metrics: Metrics::new(),
         }));
@@ -171,6 +172,10 @@ impl Server {
         }
         router.fallback(keep::handle).with_state(self.clone())
     }
+}
+
+fn is_webdav(path: &str) -> bool {
+    WEBDAV_PREFIXES.iter().any(|prefix| path.starts_with(prefix))
 }
 
 /// Runs `work` on about `bytes` bytes, off the runtime's threads if that would hold up others.

@@ -15,7 +15,7 @@ use prometheus_client::registry::Registry;
 use serde_json::json;
 
 use super::db::sql;
-use super::{Caller, Error, Result, Server};
+use super::{Caller, Error, Result, Server, is_webdav};
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -60,18 +60,18 @@ impl Metrics {
 
 /// A label never quotes the path, which can hold a signature.
 pub fn area_of(path: &str) -> &'static str {
-    const AREAS: [(&str, &str); 9] = [
+    const AREAS: [(&str, &str); 8] = [
         ("/arvados/v1/collections", "collections"),
         ("/arvados/", "api"),
         ("/discovery/", "api"),
         ("/keepfs/v1/tokens", "tokens"),
         ("/keepfs/", "api"),
-        (super::WEBDAV_PREFIX, "webdav"),
         ("/websocket", "events"),
         ("/_health/", "monitoring"),
         ("/metrics", "monitoring"),
     ];
-    AREAS.iter().find(|(prefix, _)| path.starts_with(prefix)).map_or("keep", |(_, area)| area)
+    let other = if is_webdav(path) { "webdav" } else { "keep" };
+    AREAS.iter().find(|(prefix, _)| path.starts_with(prefix)).map_or(other, |(_, area)| area)
 }
 
 pub fn routes() -> Router<Server> {

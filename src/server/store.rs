@@ -43,8 +43,14 @@ pub(super) struct Facts {
 
 impl Location {
     fn in_data(&self, name: &str) -> Result<PathBuf> {
-        let missing = "--data is needed unless both --database and --blocks are given";
-        Ok(self.data.as_ref().ok_or_else(|| Error::Setup(missing.into()))?.join(name))
+        let problem = match &self.data {
+            None => "--data is needed unless both --database and --blocks are given".into(),
+            Some(data) if data.is_file() => {
+                format!("{data:?} is a file, and a store is a directory")
+            }
+            Some(data) => return Ok(data.join(name)),
+        };
+        Err(Error::Setup(problem))
     }
 
     pub fn has_embedded_database(&self) -> bool {

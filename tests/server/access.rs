@@ -115,7 +115,11 @@ fn strangers_and_revoked_tokens_are_refused_on_every_route(rig: &Rig) {
     }
     // What a browser remembers from WebDAV opens nothing else.
     let browser = reqwest::Client::builder().no_proxy().build().unwrap();
-    for (path, expected) in [(format!("c={uuid}/secret"), 200), ("arvados/v1/links".into(), 401)] {
+    for (path, expected) in [
+        (format!("c={uuid}/secret"), 200),
+        (format!("c%3D{uuid}/secret"), 200),
+        ("arvados/v1/links".into(), 401),
+    ] {
         let request = browser.get(format!("{}/{path}", rig.server.webdav_url()));
         assert_eq!(Reply::to(request.basic_auth("me", Some(&rig.server.token))).status, expected);
     }

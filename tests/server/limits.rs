@@ -2,13 +2,17 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::sync::{Arc, OnceLock};
 
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::Response;
 use keepfs::manifest::{BlockId, Digest};
 use serde_json::{Map, Value, json};
 
 use crate::commits::inline_write;
 use crate::rig::{Rig, ask, update};
 use crate::support::data::tree;
+use crate::support::wait::RUNTIME;
 use crate::support::{Flavor, Reply, Run, Server, Store, Tmpfs, random_bytes};
 
 #[test]
@@ -153,4 +157,49 @@ fn a_full_disk_gives_507_and_harms_nothing() {
     client.put_file(&uuid, "after", "new");
     assert_eq!(client.tree(&uuid), tree([("before", "kept"), ("inline", "too"), ("after", "new")]));
     store.command(&["admin", "check"]).succeeds();
+}
+
+/// A bucket that keeps the store's claim, and refuses each block as the block's content says.
+async fn refusing_bucket(listener: tokio::net::TcpListener) {
+    let claim = Arc::new(OnceLock::<String>::new());
+    let answer = async move |method: Method, url: Uri, body: String| match body.split_once(' ') {
+        _ if method == Method::GET => match claim.get() {
+            Some(claim) => (StatusCode::OK, claim.clone()),
+            None => (StatusCode::NOT_FOUND, String::new()),
+        },
+        Some((status, cause)) => {
+            let error = format!("<Error>{cause}<Resource>{url}</Resource></Error>");
+            (status.parse().unwrap(), error)
+        }
+        None => (StatusCode::OK, claim.get_or_init(|| body).clone()),
+    };
+    let tagged = axum::middleware::map_response(async |answer: Response| ([("etag", "1")], answer));
+    axum::serve(listener, axum::Router::new().fallback(answer).layer(tagged)).await.unwrap();
+}
+
+#[test]
+fn a_full_bucket_gives_507() {
+    let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let bucket = RUNTIME.spawn(refusing_bucket(listener));
+    let server = Server::with(&Store::default(), Flavor::Ours, |command| {
+        command.args(["--blocks", "s3://private-name"]).envs([
+            ("AWS_ENDPOINT", &*endpoint),
+            ("AWS_ALLOW_HTTP", "true"),
+            ("AWS_ACCESS_KEY_ID", "any"),
+            ("AWS_SECRET_ACCESS_KEY", "any"),
+        ])
+    });
+    for (refusal, expected) in [
+        ("507 <Code>XMinioStorageFull</Code>", 507),
+        ("500 <Code>InternalError</Code><Message>cause(no space left on device)</Message>", 507),
+        ("400 <Code>XMinioAdminBucketQuotaExceeded</Code>", 507),
+        ("403 <Code>QuotaExceeded</Code>", 507),
+        ("403 <Code>AccessDenied</Code>", 500),
+    ] {
+        let path = format!("/{}", Digest::of(refusal.as_bytes()));
+        let reply = Reply::to(server.client().request("PUT", &path).body(refusal));
+        assert!(reply.status == expected && !reply.text().contains("private-name"), "{reply:?}");
+    }
+    bucket.abort();
 }

@@ -145,6 +145,8 @@ fn projects_names_and_trash(rig: &Rig) {
         422
     );
 
+    assert_eq!(update(client, &first, json!({"is_trashed": "yes"})).status, 422);
+
     let path = format!("collections/{first}");
     let hash = client.portable_data_hash(&first);
     let trashed = Reply::to(client.request("DELETE", &path)).ok().json();

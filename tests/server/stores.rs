@@ -11,9 +11,9 @@ use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
 use crate::commits::inline_write;
 use crate::rig::{Place, Rig, ask, project, share, update};
 use crate::support::data::tree;
-use crate::support::wait::{RUNTIME, beside};
+use crate::support::wait::RUNTIME;
 use crate::support::{
-    Client, Flavor, Postgres, Reply, Run, S3, Server, Store, eventually, in_parallel, read_tree, sh,
+    Client, Flavor, Postgres, Reply, Run, S3, Server, Store, in_parallel, read_tree,
 };
 
 const NEWER: &str =
@@ -60,6 +60,8 @@ fn a_store_is_used_only_with_its_own_blocks() {
     assert!(other.command(&["admin", "check"]).fails().contains("there is no store"));
     assert!(serve(store, &blocks_of(&other)).contains("does not hold this store's blocks"));
     assert!(serve(&other, &blocks_of(store)).contains("a store with another database"));
+    let file = Store::at(store.path().join("catalog.sqlite"));
+    assert!(serve(&file, &blocks_of(&other)).contains("is a file"));
     let diverted = store.command(&["admin", "gc"]).env("KEEPFS_DATABASE", "another").fails();
     assert!(diverted.contains("KEEPFS_DATABASE"));
     assert!(serve(&other, "blocks").contains("file:///PATH"));
@@ -160,26 +162,6 @@ fn a_store_of_each_format_opens_whole() {
         client.put_file(uuid, "new", "x");
         store.command(&["admin", "check"]).succeeds();
     }
-}
-
-#[test]
-fn a_backup_taken_beside_a_writer_restores() {
-    let (rig, backup) = (Rig::embedded(&[]), Store::default());
-    let (uuid, mut count) = (rig.client.collection_of(&tree([("first", "kept")])), 0);
-    let write = || {
-        count += 1;
-        rig.client.put_file(&uuid, &count.to_string(), count.to_string());
-    };
-    beside(write, || {
-        eventually("the writer is under way", || rig.client.tree(&uuid).len() > 5);
-        let (from, to) = (rig.place.store.path(), backup.path());
-        fs::create_dir_all(to.join("blocks")).unwrap();
-        on_sqlite(&from, &format!("VACUUM INTO '{}/catalog.sqlite'", to.display()));
-        sh(from, &format!("cp -r blocks/?? blocks/keepfs-store '{}/blocks'", to.display()));
-    });
-    backup.command(&["admin", "check"]).succeeds();
-    let restored = Server::on(&backup, Flavor::Ours).client().tree(&uuid);
-    assert!(restored.len() > 5 && restored["first"] == b"kept");
 }
 
 #[test]

@@ -87,6 +87,7 @@ fn trees_are_copied_moved_and_deleted_in_one_commit_each() {
         [403, 403, 404, 409]
     );
     assert_eq!(send("MOVE", "a", "d", &[("overwrite", "f")]), 400);
+    assert_eq!(send("MOVE", "a/f", "c/#f", &[]), 400);
     let elsewhere = Dav::new(&server, &client.new_collection()).url("a");
     assert_eq!(dav.status("MOVE", "a", &[("destination", &elsewhere)]), 502);
     assert_eq!(dav.status("DELETE", "a", &[("depth", "0")]), 400);
@@ -214,6 +215,14 @@ fn a_browser_runs_nothing_that_is_stored() {
         assert_eq!(header(reply, "x-content-type-options"), "nosniff");
     }
     assert!(index.text().contains("&lt;script&gt;") && !index.text().contains("<script>"));
+}
+
+#[test]
+fn a_token_in_the_query_stays_out_of_the_log() {
+    let server = Server::with(&Store::default(), Flavor::Ours, |it| it.env("KEEPFS_LOG", "debug"));
+    let dav = Dav::new(&server, &server.client().new_collection());
+    assert_eq!(dav.status("UNHEARD", &format!("f?api_token={}", server.token), &[]), 501);
+    assert!(!server.process.log().contains(&server.token));
 }
 
 #[test]

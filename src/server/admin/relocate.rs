@@ -8,44 +8,22 @@ use crate::server::db::{Arg, Session, Sql, sql};
 use crate::server::gc::referenced;
 use crate::server::{Error, Location, Result, Store, Volume};
 
-/// Each table that outlives a server, with the type of each column: integer, text or bytes.
-const TABLES: [(&str, &str, &str); 14] = [
-    (
-        "store",
-        "cluster_id, signing_key, first_user, first_token, default_collection,
-         longest_signature_ttl, collected_at",
-        "tbtttii",
-    ),
-    ("users", "uuid, username, email, created_at", "ttti"),
-    ("api_tokens", "uuid, owner_uuid, secret_hash, created_at, expires_at", "ttbii"),
-    (
-        "projects",
-        "uuid, owner_uuid, created_at, modified_at, modified_by_user_uuid, name, description,
-         properties, trash_at, delete_at, group_class",
-        "ttiittttiit",
-    ),
-    (
-        "links",
-        "uuid, owner_uuid, created_at, modified_at, modified_by_user_uuid, name, properties,
-         link_class, head_uuid, tail_uuid",
-        "ttiitttttt",
-    ),
-    (
-        "collections",
-        "id, uuid, owner_uuid, created_at, modified_at, modified_by_user_uuid, name, description,
-         properties, trash_at, delete_at, replication_desired, storage_classes_desired,
-         preserve_version, file_count, file_size_total, portable_data_hash, tree_version,
-         hashed_version, horizon",
-        "ittiittttiiitiiitiii",
-    ),
-    ("entries", "collection, path_key, version, node", "ibib"),
-    ("history", "collection, replaced_in, path_key, version, node", "iibib"),
-    ("removals", "collection, version, created_at, paths", "iiib"),
-    ("hashes", "hash, collection, version, retired_at, manifest", "tiiit"),
-    ("first_uses", "md5, collection, version", "bii"),
-    ("idempotency_keys", "collection, name, created_at, refused", "itit"),
-    ("blocks", "md5, size, crc, stored_at, bytes", "biiib"),
-    ("releases", "created_at, md5s", "ib"),
+/// Those that outlive a server. Each has the same columns, in the same order, in both databases.
+const TABLES: [&str; 14] = [
+    "store",
+    "users",
+    "api_tokens",
+    "projects",
+    "links",
+    "collections",
+    "entries",
+    "history",
+    "removals",
+    "hashes",
+    "first_uses",
+    "idempotency_keys",
+    "blocks",
+    "releases",
 ];
 
 const BATCH_ROWS: usize = 500;
@@ -74,6 +52,8 @@ impl Store {
         for table in TABLES {
             copy_table(&mut source, &mut target, table).await?;
         }
+        // Opening the copy pairs it with its own volume.
+        target.defer(sql!("UPDATE store SET volume_id = NULL"));
         target.commit().await?;
         db.close().await;
         Store::open(to).await?.close().await;
@@ -100,32 +80,30 @@ impl Store {
     }
 }
 
-async fn copy_table(
-    source: &mut Session,
-    target: &mut Session,
-    (table, columns, types): (&'static str, &'static str, &'static str),
-) -> Result<()> {
-    let mut rows =
-        source.stream(sql!("SELECT ").push(columns).push(" FROM ").push(table)).await?.fuse();
+async fn copy_table(source: &mut Session, target: &mut Session, table: &'static str) -> Result<()> {
+    let types =
+        source.fetch(sql!("SELECT type FROM pragma_table_info(?) ORDER BY cid", table)).await?;
+    let types = types.iter().map(|row| row.get(0)).collect::<Result<Vec<&str>>>()?;
+    let mut rows = source.stream(sql!("SELECT * FROM ").push(table)).await?.fuse();
     loop {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while batch.len() < BATCH_ROWS
             && bytes < BATCH_BYTES
             && let Some(row) = rows.try_next().await?
         {
-            let value = |(column, of)| match of {
-                b'i' => row.get(column).map(Arg::Int),
-                b't' => row.get(column).map(Arg::Text),
-                _ => row.get(column).map(Arg::Bytes),
+            let value = |column: usize| match types[column] {
+                "TEXT" => row.get(column).map(Arg::Text),
+                "BLOB" => row.get(column).map(Arg::Bytes),
+                _ => row.get(column).map(Arg::Int),
             };
-            let values = types.bytes().enumerate().map(value).collect::<Result<Vec<_>>>()?;
+            let values = (0..types.len()).map(value).collect::<Result<Vec<_>>>()?;
             bytes += values.iter().map(Arg::size).sum::<usize>();
             batch.push(Sql::tuple(values));
         }
         if batch.is_empty() {
             return Ok(());
         }
-        let insert = sql!("INSERT INTO ").push(table).push(" (").push(columns).push(") VALUES ");
+        let insert = sql!("INSERT INTO ").push(table).push(" VALUES ");
         target.execute(insert.append(Sql::join(batch, ", "))).await?;
     }
 }

@@ -199,11 +199,7 @@ impl Call {
             limit: number("limit")?,
             offset: number("offset")?.unwrap_or(0),
             count,
-            distinct: self
-                .select
-                .0
-                .clone()
-                .filter(|_| self.params.flag("distinct").unwrap_or(false)),
+            distinct: if self.params.flag("distinct")? { self.select.0.clone() } else { None },
             include_trash: self.params.flag("include_trash")?,
             detail: self.select.detail(Detail::Hash),
         })

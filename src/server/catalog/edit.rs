@@ -8,15 +8,16 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 
 use super::access::Level;
-use super::changes::Step;
+use super::hashes::record_hash;
 use super::head::{Head, collection_id};
 use super::kinds::{COLLECTIONS, Record};
-use super::manifests::{Detail, record_hash};
+use super::manifests::Detail;
 use super::part::Part;
 use super::records::{Attributes, log};
-use super::{limits, stock};
-use crate::manifest::{BlockId, Dir, Footprint, Repack, Source, Update, now_nanos, path};
-use crate::server::db::{Row, Session, Sql, now, sql};
+use super::step::Step;
+use super::{idempotency, limits, stock};
+use crate::manifest::{BlockId, Dir, Footprint, Meta, Repack, Source, Update, now_nanos, path};
+use crate::server::db::{Session, Sql, now, sql};
 use crate::server::{Caller, Error, Result, Server, blocks, compute, ids};
 
 /// A request to change a collection. The caller is known to have a right to each block in it.
@@ -25,6 +26,8 @@ pub struct Edit {
     pub update: Update,
     /// The tree that `manifest_text/` sources refer to.
     pub supplied: Option<Dir>,
+    /// A supplied file gets the mode and extended attributes of the one that it replaces.
+    pub keeps_attributes: bool,
     /// Takes the place of all that is there.
     pub whole: Option<Whole>,
     pub repack: Option<Repack>,
@@ -92,6 +95,13 @@ impl Edit {
             self.update.apply(&mut new, self.supplied.as_ref(), sources).map_err(|error| {
                 if stock { stock::update_error(error, &self.update, old) } else { error.into() }
             })?;
+        if self.keeps_attributes {
+            for (target, source) in self.update.entries()? {
+                if let (Source::Supplied(_), Some(replaced)) = (source, old.file(target)) {
+                    new.set_meta(target, &Meta { mtime: None, ..replaced.meta.clone() });
+                }
+            }
+        }
         if let Some(repack) = &self.repack {
             repack.apply(&mut new);
         }
@@ -106,20 +116,6 @@ impl Edit {
                 .is_some_and(|meta| meta.mtime.is_some())
         };
         Ok((Step::between(old, &new, mtime, has_own_time), refused))
-    }
-}
-
-/// The answer that the request's key got before, if it has been applied.
-fn earlier_answer(row: &Row, is_fence: bool) -> Result<Option<Vec<usize>>> {
-    match row.get::<Option<&str>>(0)? {
-        Some(refused) => serde_json::from_str(refused)
-            .map(Some)
-            .map_err(|_| Error::Damaged("the answer to an idempotency key is unreadable".into())),
-        None if is_fence => Ok(None),
-        None => Err(Error::Refused(
-            StatusCode::CONFLICT,
-            "this idempotency key was fenced, so the request was not applied".into(),
-        )),
     }
 }
 
@@ -151,20 +147,15 @@ impl Server {
         let id = collection_id(uuid);
         let footprint = edit.footprint()?;
         let sources = self.sources(caller, &edit.update).await?;
-        let key = edit.idempotency_key.clone();
         let is_fence = edit.is_empty();
         let mut attributes = std::mem::take(&mut edit.attributes);
         // Transactions that store the same blocks in one order cannot deadlock.
         edit.blocks.sort_by_key(|(id, _)| id.md5);
         let edit = Arc::new(edit);
+        let key = edit.idempotency_key.as_deref();
         let mut reads = vec![Head::select(uuid)?];
-        reads.push(sql!(
-            "SELECT refused FROM idempotency_keys WHERE collection = ? AND name = ?",
-            id,
-            key.as_deref()
-        ));
+        reads.extend(key.map(|key| idempotency::select(id, key)));
         reads.extend(edit.guard.clone());
-        let checks = reads.len();
         reads.extend(Part::select(id, &footprint));
 
         let mut transaction = self.db.write_locking(uuid).await?;
@@ -173,21 +164,23 @@ impl Server {
             self.save_record(&mut transaction, caller, &COLLECTIONS, uuid, None, attributes)
                 .await?;
         }
-        let mut rows = transaction.fetch_each(reads).await?;
-        let entries = rows.split_off(checks);
-        let mut head = Head::from_rows(uuid, &rows[0])?;
+        let mut rows = transaction.fetch_each(reads).await?.into_iter();
+        let mut head = Head::from_rows(uuid, &rows.next().unwrap_or_default())?;
+        let used_key = key.and_then(|_| rows.next()?.pop());
+        let obstacle = edit.guard.as_ref().and_then(|_| rows.next()?.pop());
         let include_trash = create || edit.include_trash;
         let mut trashed =
             head.require(&mut transaction, caller, Level::Write, include_trash).await?;
-        if rows.get(2).is_some_and(|found| !found.is_empty()) {
+        if obstacle.is_some() {
             return Err(Error::Refused(StatusCode::LOCKED, "the path is locked".into()));
         }
         let before = head.clone();
-        let earlier = rows[1].first().map(|row| earlier_answer(row, is_fence)).transpose()?;
+        let earlier =
+            used_key.map(|row| idempotency::earlier_answer(&row, is_fence)).transpose()?;
         // Arvados puts the hash in each event.
         let needs_hash = self.stock || edit.expected_hash.is_some();
-        let mut describer = self
-            .describer(uuid, edit.detail.max(if needs_hash { Detail::Hash } else { Detail::Uuid }));
+        let detail = if needs_hash { edit.detail.max(Detail::Hash) } else { edit.detail };
+        let mut describer = self.describer(uuid, detail);
         for (block, bytes) in &edit.blocks {
             blocks::store_inline(&mut transaction, *block, bytes);
         }
@@ -195,7 +188,7 @@ impl Server {
         let (mut step, mut refused) = (Step::default(), Vec::new());
         let mut changed = false;
         if earlier.is_none() {
-            let mut part = Part::load(&mut transaction, &head, &footprint, entries).await?;
+            let mut part = Part::load(&mut transaction, &head, &footprint, rows.collect()).await?;
             if let Some(repack) = &edit.repack {
                 part.add_users(&mut transaction, &head, repack).await?;
             }
@@ -232,13 +225,7 @@ impl Server {
                 trashed = head.require(&mut transaction, caller, Level::Write, true).await?;
             }
             if let Some(key) = key {
-                transaction.defer(sql!(
-                    "INSERT INTO idempotency_keys (collection, name, created_at, refused) VALUES (?, ?, ?, ?)",
-                    id,
-                    key,
-                    now(),
-                    (!is_fence).then(|| serde_json::json!(refused).to_string())
-                ));
+                transaction.defer(idempotency::insert(id, key, (!is_fence).then_some(&refused)));
             }
         }
         describer.describe(&mut transaction, &mut head).await?;

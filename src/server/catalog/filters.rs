@@ -87,7 +87,7 @@ impl<'a> Filter<'a> {
         let this = Filter { operator: &operator, ..self };
         if self.attribute == "any" {
             let searched = ["uuid", "name", "description", "properties", "username", "email"];
-            let columns = kind.columns.iter().filter(|column| searched.contains(&column.name));
+            let columns = kind.columns().filter(|column| searched.contains(&column.name));
             let matches = columns.map(|column| this.like(sql!(column.expression)));
             return Ok(any_of(matches.collect::<Result<Vec<_>>>()?));
         }

@@ -87,6 +87,10 @@ impl Head {
         Ok(trashed)
     }
 
+    pub fn knows_changes_since(&self, version: i64) -> bool {
+        (self.horizon.max(1)..=self.version).contains(&version)
+    }
+
     /// What events carry.
     pub fn summary(&self, stock: bool) -> Value {
         let mut summary = json!({

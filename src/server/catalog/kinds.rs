@@ -35,7 +35,9 @@ pub struct Kind {
     pub resource: &'static str,
     pub infix: &'static str,
     pub table: &'static str,
-    pub columns: &'static [Column],
+    /// The columns that other kinds have too, and the rest.
+    shared: &'static [&'static [Column]],
+    particular: &'static [Column],
     /// The condition under which the caller sees a record.
     pub readable: &'static str,
     pub has_trash: bool,
@@ -43,11 +45,11 @@ pub struct Kind {
 
 use Type::{Bool, Int, Json, Text, Time};
 
-const fn own(name: &'static str, of: Type) -> Column {
+const fn writable(name: &'static str, of: Type) -> Column {
     Column { name, of, expression: name, writable: true }
 }
 
-const fn kept(name: &'static str, of: Type) -> Column {
+const fn read_only(name: &'static str, of: Type) -> Column {
     derived(name, of, name)
 }
 
@@ -65,11 +67,29 @@ const NO_TEXT: &str = "CAST(NULL AS TEXT)";
 const NO_NUMBER: &str = "CAST(NULL AS BIGINT)";
 const ONE: &str = "CAST(1 AS BIGINT)";
 const SYSTEM_USER: &str = "((SELECT cluster_id FROM me) || '-tpzed-000000000000000')";
-const IS_TRASHED: Column = derived("is_trashed", Bool, flag!("trash_at <= (SELECT now FROM me)"));
 const CAN_WRITE: Column =
     derived("can_write", Bool, flag!("t.uuid IN (SELECT uuid FROM reach WHERE level >= 2)"));
 const CAN_MANAGE: Column =
     derived("can_manage", Bool, flag!("t.uuid IN (SELECT uuid FROM reach WHERE level = 3)"));
+
+/// Of all that users make and name.
+const NAMED: &[Column] = &[
+    read_only("uuid", Text),
+    writable("owner_uuid", Text),
+    read_only("created_at", Time),
+    read_only("modified_at", Time),
+    read_only("modified_by_user_uuid", Text),
+    writable("name", Text),
+    writable("properties", Json),
+];
+
+/// Of what a project holds.
+const PROJECT_MEMBER: &[Column] = &[
+    writable("description", Text),
+    writable("trash_at", Time),
+    writable("delete_at", Time),
+    derived("is_trashed", Bool, flag!("trash_at <= (SELECT now FROM me)")),
+];
 
 pub const COLLECTIONS: Kind = Kind {
     name: "collection",
@@ -77,28 +97,18 @@ pub const COLLECTIONS: Kind = Kind {
     resource: "collections",
     infix: ids::COLLECTION,
     table: "collections",
-    columns: &[
-        kept("uuid", Text),
-        own("owner_uuid", Text),
-        kept("created_at", Time),
-        kept("modified_at", Time),
-        kept("modified_by_user_uuid", Text),
-        own("name", Text),
-        own("description", Text),
-        own("properties", Json),
-        own("trash_at", Time),
-        own("delete_at", Time),
-        IS_TRASHED,
-        kept("portable_data_hash", Text),
-        kept("file_count", Int),
-        kept("file_size_total", Int),
-        own("replication_desired", Int),
+    shared: &[NAMED, PROJECT_MEMBER],
+    particular: &[
+        read_only("portable_data_hash", Text),
+        read_only("file_count", Int),
+        read_only("file_size_total", Int),
+        writable("replication_desired", Int),
         derived("replication_confirmed", Int, NO_NUMBER),
         derived("replication_confirmed_at", Time, NO_NUMBER),
-        own("storage_classes_desired", Json),
+        writable("storage_classes_desired", Json),
         derived("storage_classes_confirmed", Json, "CAST('[]' AS TEXT)"),
         derived("storage_classes_confirmed_at", Time, NO_NUMBER),
-        own("preserve_version", Bool),
+        writable("preserve_version", Bool),
         derived("version", Int, ONE),
         derived("current_version_uuid", Text, "t.uuid"),
     ],
@@ -112,19 +122,9 @@ pub const GROUPS: Kind = Kind {
     resource: "groups",
     infix: ids::GROUP,
     table: "projects",
-    columns: &[
-        kept("uuid", Text),
-        own("owner_uuid", Text),
-        kept("created_at", Time),
-        kept("modified_at", Time),
-        kept("modified_by_user_uuid", Text),
-        own("name", Text),
-        own("description", Text),
-        own("properties", Json),
-        own("trash_at", Time),
-        own("delete_at", Time),
-        IS_TRASHED,
-        own("group_class", Text),
+    shared: &[NAMED, PROJECT_MEMBER],
+    particular: &[
+        writable("group_class", Text),
         derived("frozen_by_uuid", Text, NO_TEXT),
         CAN_WRITE,
         CAN_MANAGE,
@@ -133,23 +133,17 @@ pub const GROUPS: Kind = Kind {
     has_trash: true,
 };
 
-pub const LINKS: Kind = Kind {
+const LINKS: Kind = Kind {
     name: "link",
     wrapper: "link",
     resource: "links",
     infix: ids::LINK,
     table: "links",
-    columns: &[
-        kept("uuid", Text),
-        own("owner_uuid", Text),
-        kept("created_at", Time),
-        kept("modified_at", Time),
-        kept("modified_by_user_uuid", Text),
-        own("name", Text),
-        own("properties", Json),
-        own("link_class", Text),
-        own("head_uuid", Text),
-        own("tail_uuid", Text),
+    shared: &[NAMED],
+    particular: &[
+        writable("link_class", Text),
+        writable("head_uuid", Text),
+        writable("tail_uuid", Text),
     ],
     // A permission shows to its holder and to those who manage its head; a tag, with its head.
     readable: "(link_class = 'permission' AND tail_uuid = (SELECT uuid FROM me)
@@ -165,14 +159,15 @@ pub const USERS: Kind = Kind {
     resource: "users",
     infix: ids::USER,
     table: "users",
-    columns: &[
-        kept("uuid", Text),
+    shared: &[],
+    particular: &[
+        read_only("uuid", Text),
         derived("owner_uuid", Text, SYSTEM_USER),
-        kept("created_at", Time),
+        read_only("created_at", Time),
         derived("modified_at", Time, "created_at"),
         derived("modified_by_user_uuid", Text, SYSTEM_USER),
-        kept("username", Text),
-        kept("email", Text),
+        read_only("username", Text),
+        read_only("email", Text),
         derived("first_name", Text, "username"),
         derived("last_name", Text, "CAST('' AS TEXT)"),
         derived("full_name", Text, "username"),
@@ -195,34 +190,36 @@ pub const API_TOKENS: Kind = Kind {
     resource: "api_client_authorizations",
     infix: ids::API_TOKEN,
     table: "api_tokens",
-    columns: &[
-        kept("uuid", Text),
-        kept("owner_uuid", Text),
-        kept("created_at", Time),
+    shared: &[],
+    particular: &[
+        read_only("uuid", Text),
+        read_only("owner_uuid", Text),
+        read_only("created_at", Time),
         derived("modified_at", Time, "created_at"),
-        kept("expires_at", Time),
+        read_only("expires_at", Time),
         derived("scopes", Json, "CAST('[\"all\"]' AS TEXT)"),
     ],
     readable: "owner_uuid = (SELECT uuid FROM me)",
     has_trash: false,
 };
 
-pub const LOGS: Kind = Kind {
+const LOGS: Kind = Kind {
     name: "log",
     wrapper: "log",
     resource: "logs",
     infix: ids::LOG,
     table: "notices",
-    columns: &[
+    shared: &[],
+    particular: &[
         derived(
             "uuid",
             Text,
             "((SELECT cluster_id FROM me) || '-57u5n-'
                 || substr(CAST(1000000000000000 + id AS TEXT), 2))",
         ),
-        kept("id", Int),
-        kept("owner_uuid", Text),
-        kept("created_at", Time),
+        read_only("id", Int),
+        read_only("owner_uuid", Text),
+        read_only("created_at", Time),
         derived("modified_at", Time, "created_at"),
         derived("event_at", Time, "created_at"),
         derived("event_type", Text, "topic"),
@@ -242,6 +239,10 @@ impl Kind {
         KINDS.into_iter().find(|kind| Some(kind.infix) == ids::infix(uuid))
     }
 
+    pub fn columns(&self) -> impl Iterator<Item = &'static Column> + use<> {
+        self.shared.iter().copied().flatten().chain(self.particular)
+    }
+
     pub fn label(&self) -> String {
         format!("arvados#{}", self.name)
     }
@@ -256,11 +257,11 @@ impl Kind {
             "object_kind" => "object_uuid",
             name => name,
         };
-        self.columns.iter().any(|known| known.name == column)
+        self.columns().any(|known| known.name == column)
     }
 
     pub fn column(&self, name: &str) -> Result<&'static Column> {
-        let found = self.columns.iter().find(|column| column.name == name);
+        let found = self.columns().find(|column| column.name == name);
         found.ok_or_else(|| {
             Error::invalid(format!("Invalid attribute {name:.50?} for a {}", self.name))
         })

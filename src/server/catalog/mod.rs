@@ -2,12 +2,14 @@
 //! databases.
 
 pub mod access;
-pub(super) mod changes;
+pub mod changes;
 pub mod edit;
 pub mod entry;
 mod files;
 mod filters;
-pub(super) mod head;
+pub mod hashes;
+pub mod head;
+mod idempotency;
 pub mod kinds;
 pub mod limits;
 pub mod listing;
@@ -15,4 +17,6 @@ pub mod manifests;
 mod objects;
 mod part;
 pub mod records;
+pub mod snapshots;
+pub mod step;
 mod stock;

@@ -114,8 +114,8 @@ impl Server {
     }
 }
 
-/// A permission is up to those who manage its head, even in the trash. Another link may be changed by those who can
-/// write to its owner or its head.
+/// A permission is up to those who manage its head, even in the trash. Another link may be changed
+/// by those who can write to its owner or its head.
 async fn require_writable(session: &mut Session, caller: &Caller, record: &Record) -> Result<()> {
     let (uuid, head) = (text(record, "uuid"), text(record, "head_uuid"));
     if text(record, "link_class") == PERMISSION {

@@ -50,13 +50,13 @@ pub fn log(transaction: &mut Session, uuid: &str, old: Option<Value>, new: Optio
 impl Kind {
     /// `SELECT <every column> FROM <table> t`
     pub(super) fn select(&self) -> Sql {
-        let columns = Sql::join(self.columns.iter().map(|column| sql!(column.expression)), ", ");
+        let columns = Sql::join(self.columns().map(|column| sql!(column.expression)), ", ");
         sql!("SELECT ").append(columns).push(" FROM ").push(self.table).push(" t")
     }
 
     pub(super) fn record(&self, row: &Row, caller: &Caller) -> Result<Record> {
         let mut record = Record::new();
-        for (index, column) in self.columns.iter().enumerate() {
+        for (index, column) in self.columns().enumerate() {
             record.insert(column.name.into(), column.read(row, index)?);
         }
         let state = [text(&record, "uuid"), text(&record, "modified_at")].concat();
@@ -207,10 +207,11 @@ impl Server {
 /// Turns `is_trashed` into times, and keeps `delete_at` in step with `trash_at`.
 fn settle_trash(values: &mut Record, old: Option<&Record>) -> Result<()> {
     let was_trashed = old.is_some_and(|old| is_past(time(old, "trash_at")));
-    match values.remove("is_trashed").and_then(|value| value.as_bool()) {
-        Some(true) if !was_trashed => values.insert("trash_at".into(), format_time(now())),
-        Some(false) if was_trashed => values.insert("trash_at".into(), Value::Null),
-        _ => None,
+    match values.remove("is_trashed").unwrap_or_default() {
+        Value::Bool(true) if !was_trashed => values.insert("trash_at".into(), format_time(now())),
+        Value::Bool(false) if was_trashed => values.insert("trash_at".into(), Value::Null),
+        Value::Bool(_) | Value::Null => None,
+        _ => return Err(Error::invalid("is_trashed must be true or false")),
     };
     if !values.contains_key("trash_at") && !values.contains_key("delete_at") {
         return Ok(());

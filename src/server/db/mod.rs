@@ -35,6 +35,8 @@ const LANES: usize = 64;
 const LANE_WIDTH: usize = 2;
 /// How long a request waits for a PostgreSQL that is away.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
+/// A connection that was idle for less cannot have sat through a restart of PostgreSQL.
+const PINGED_AFTER: Duration = Duration::from_millis(50);
 const PREPARED_STATEMENTS: usize = 256;
 
 /// One second, in the unit of [`now`].
@@ -130,6 +132,15 @@ impl Db {
         let pool = PgPoolOptions::new()
             .max_connections(MAX_CONNECTIONS)
             .acquire_timeout(CONNECT_TIMEOUT)
+            .test_before_acquire(false)
+            .before_acquire(|connection, metadata| {
+                Box::pin(async move {
+                    if metadata.idle_for > PINGED_AFTER {
+                        connection.ping().await?;
+                    }
+                    Ok(true)
+                })
+            })
             .connect_lazy_with(options);
         let lanes = Arc::new(std::array::from_fn(|_| Arc::new(Semaphore::new(LANE_WIDTH))));
         Ok(Self::new(Backend::Postgres { pool, lanes }))

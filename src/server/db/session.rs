@@ -5,6 +5,7 @@
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use sqlx::pool::PoolConnection;
 use sqlx::{Either, Executor, PgPool, Postgres, Sqlite, SqlitePool, Transaction};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -24,6 +25,7 @@ pub(super) enum Link {
     SqliteSnapshot(Transaction<'static, Sqlite>),
     SqliteWriter(Turn),
     Postgres(PgPool),
+    PostgresConnection(PoolConnection<Postgres>),
     PostgresTransaction(Transaction<'static, Postgres>),
     /// A statement failed, which ends a transaction.
     Failed,
@@ -147,7 +149,7 @@ impl Session {
                 Link::SqliteWriter(turn) => turn.committed(),
                 Link::PostgresTransaction(transaction) => transaction.commit().await?,
                 Link::Failed => return Err(Error::Interrupted),
-                Link::Sqlite(_) | Link::SqliteSnapshot(_) | Link::Postgres(_) => {}
+                _ => {}
             }
             for (notice, row) in notices.into_iter().zip(answers.iter().flat_map(|a| &a.rows)) {
                 self.bus.deliver(Notice { id: row.get(0)?, ..notice });
@@ -162,9 +164,14 @@ impl Session {
         let unwanted = self.deferred.len();
         let mut waiting =
             std::mem::take(&mut self.deferred).into_iter().chain(statements).peekable();
-        // If this is cancelled or fails part-way, nothing may be committed afterwards.
         let batches = !self.is_postgres();
+        // If this is cancelled or fails part-way, nothing may be committed afterwards.
         let mut link = std::mem::replace(&mut self.link, Link::Failed);
+        // The pool would ping the connection after each statement.
+        let mut borrowed = match &link {
+            Link::Postgres(pool) => Some(Link::PostgresConnection(pool.acquire().await?)),
+            _ => None,
+        };
         let mut answers = Vec::new();
         while let Some(mut batch) = waiting.next() {
             while let Some(next) = waiting.next_if(|next| {
@@ -172,7 +179,7 @@ impl Session {
             }) {
                 batch = batch.push(";").append(next);
             }
-            let mut steps = link.start(batch);
+            let mut steps = borrowed.as_mut().unwrap_or(&mut link).start(batch);
             let mut rows = Vec::new();
             while let Some(step) = steps.try_next().await? {
                 match step {
@@ -198,6 +205,7 @@ impl Link {
             Self::SqliteSnapshot(transaction) => on_sqlite(&mut **transaction, sql),
             Self::SqliteWriter(turn) => on_sqlite(turn.connection(), sql),
             Self::Postgres(pool) => on_postgres(&*pool, sql),
+            Self::PostgresConnection(connection) => on_postgres(&mut **connection, sql),
             Self::PostgresTransaction(transaction) => on_postgres(&mut **transaction, sql),
             Self::Failed => futures::stream::iter([Err(Error::Interrupted)]).boxed(),
         }

@@ -29,13 +29,12 @@ use self::batch::{Batches, Write};
 use self::data::{Data, Upload};
 use self::request::{MAX_XML_BYTES, Request};
 use self::view::{Intent, View};
-use super::catalog::access::Level;
 use super::catalog::entry;
 use super::catalog::head::Head;
 use super::db::{Sql, sql};
 use super::http::Incoming;
 use super::tokens::{self, sessions};
-use super::{Caller, Error, Result, Server};
+use super::{Caller, Error, Result, Server, WEBDAV_PREFIXES};
 use crate::blocks::{Blocks, MAX_FILE_SIZE};
 use crate::manifest::{File, Meta, Update};
 
@@ -62,11 +61,9 @@ pub(super) fn routes() -> Router<Server> {
         }
         response
     });
-    // dav-server's pages and redirects have the sign encoded.
-    let prefixes = ["/c={id}", "/c%3D{id}", "/c%3d{id}"];
-    let paths = prefixes
+    let paths = WEBDAV_PREFIXES
         .iter()
-        .flat_map(|prefix| ["", "/", "/{*path}"].map(|rest| [prefix, rest].concat()));
+        .flat_map(|prefix| ["", "/", "/{*path}"].map(|rest| [prefix, "{id}", rest].concat()));
     paths.fold(Router::new(), |router, path| router.route(&path, handler.clone()))
 }
 
@@ -155,10 +152,7 @@ impl Exchange {
         let (server, caller, uuid) = (&self.server, &self.caller, &self.request.id);
         let mut upload = Upload::default();
         loop {
-            let mut session = server.db.query();
-            let head = Head::load(&mut session, uuid).await?;
-            head.require(&mut session, caller, Level::Write, false).await?;
-            let view = View::to_write(self, &head).await?;
+            let (head, view) = View::to_write(self).await?;
             let mut response = self.judge(&view).await?;
             if !response.status().is_success() {
                 return Ok(response);

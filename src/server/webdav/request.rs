@@ -39,6 +39,8 @@ impl Request {
             "COPY" | "MOVE" => Some(destination(&head.headers, &prefix, &path)?),
             _ => None,
         };
+        // dav-server logs the URL, whose query may hold an API token.
+        head.uri = head.uri.path().parse().expect("it was the path of a URL");
         check_headers(&head)?;
         adapt_headers(&mut head);
         if matches!(head.method.as_str(), "PROPFIND" | "PROPPATCH" | "LOCK") && !xml.is_empty() {
@@ -117,6 +119,10 @@ fn split(encoded: &str) -> Result<(String, String)> {
 fn destination(headers: &HeaderMap, prefix: &str, source: &str) -> Result<String> {
     let given = headers.get("destination").and_then(|value| value.to_str().ok());
     let given = given.ok_or_else(|| Error::bad_request("the Destination header is missing"))?;
+    if given.contains('#') {
+        // Cut off there, it could name a directory, which would then be replaced.
+        return Err(Error::bad_request("a # in the Destination header must be written as %23"));
+    }
     let url = url::Url::parse(given);
     let (collection, path) = split(url.as_ref().map_or(given, url::Url::path))?;
     if collection != prefix {

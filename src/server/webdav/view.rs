@@ -25,8 +25,9 @@ use super::properties;
 use super::request::{is_reserved, relative};
 use crate::manifest::{Precondition, Update, path};
 use crate::server::Result;
+use crate::server::catalog::access::Level;
 use crate::server::catalog::entry::{self, Entry};
-use crate::server::catalog::head::Head;
+use crate::server::catalog::head::{Head, collection_id};
 use crate::server::tokens::sessions;
 
 /// What a request comes to.
@@ -89,20 +90,23 @@ impl View {
         Ok(Self::new(exchange, entries, locks))
     }
 
-    /// Sees the request's paths and their parents.
-    pub async fn to_write(exchange: &Arc<Exchange>, head: &Head) -> Result<Self> {
-        let (request, mut session) = (&exchange.request, exchange.server.db.query());
+    /// Sees the request's paths and their parents, after the head, if the caller may write there.
+    pub async fn to_write(exchange: &Arc<Exchange>) -> Result<(Head, Self)> {
+        let Exchange { server, caller, request, .. } = &**exchange;
+        let (uuid, mut session) = (&request.id, server.db.query());
         let paths = Vec::from_iter(request.paths().flat_map(|it| [it, path::split(it).0]));
         let mut entries = BTreeMap::from_iter(paths.iter().map(|path| (path.to_string(), None)));
-        let mut selects = vec![locks::select(&session, &head.uuid, request.paths())];
-        selects.extend(entry::select_paths(head.id, paths));
+        let mut selects = vec![Head::select(uuid)?, locks::select(&session, uuid, request.paths())];
+        selects.extend(entry::select_paths(collection_id(uuid), paths));
         let rows = session.fetch_each(selects).await?;
-        for row in rows[1..].iter().flatten() {
+        let head = Head::from_rows(uuid, &rows[0])?;
+        head.require(&mut session, caller, Level::Write, false).await?;
+        for row in rows[2..].iter().flatten() {
             let entry = Entry::from_row(row)?;
             entries.insert(entry.path.clone(), Some(entry));
         }
-        let locks = rows[0].iter().map(Lock::from_row).collect::<Result<_>>()?;
-        Ok(Self::new(exchange, entries, locks))
+        let locks = rows[1].iter().map(Lock::from_row).collect::<Result<_>>()?;
+        Ok((head, Self::new(exchange, entries, locks)))
     }
 
     fn new(exchange: &Arc<Exchange>, entries: Entries, locks: Vec<Lock>) -> Self {
