@@ -12,11 +12,8 @@ use super::page::PAGE;
 use super::ram::Pages;
 use super::{Blocks, Error};
 use crate::arvados::Sink;
-use crate::arvados::md5::Hasher;
+use crate::arvados::md5::{BACKLOG, Hasher};
 use crate::manifest::{BlockId, Digest, Locator};
-
-/// How far a download to disk may run ahead of its hash.
-const BACKLOG: usize = PAGE;
 
 /// Takes a block into memory, to disk, or both.
 struct Receiver {
@@ -62,7 +59,7 @@ impl Receiver {
         }
         match &mut self.pages {
             Some(pages) => pages.push(page),
-            None => self.hasher.catch_up(BACKLOG).await,
+            None => self.hasher.catch_up().await,
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::manifest::{BlockId, Extent, Locator};
 
 /// Each download takes a socket and a file, and all must fit under `ulimit -n 256`.
 const WANTED_SLOTS: usize = 16;
-const AHEAD_SLOTS: usize = 24;
+const AHEAD_SLOTS: usize = 32;
 /// A block that could not be fetched is not fetched ahead again for this long.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);
 const FAILURES_REMEMBERED: NonZero<usize> = NonZero::new(256).unwrap();
@@ -61,7 +61,7 @@ impl Default for Fetches {
 
 /// Small blocks cost round trips rather than bandwidth, so more of them go at once.
 fn slots_for(id: BlockId) -> u32 {
-    if is_small(id) { 1 } else { 3 }
+    if is_small(id) { 1 } else { 2 }
 }
 
 fn is_small(id: BlockId) -> bool {

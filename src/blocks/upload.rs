@@ -206,7 +206,9 @@ impl Blocks {
         placement: &Placement,
     ) -> Result<Arc<Locator>, Error> {
         let size = chunks.iter().map(Bytes::len).sum::<usize>();
-        let kept = (size <= LARGEST_KEPT).then(|| Bytes::from(chunks.concat()));
+        // The copy is outside the budget until it is in the cache, so there must be room to spare.
+        let has_room = self.0.memory.dirty() < self.0.memory.budget / 4;
+        let kept = (size <= LARGEST_KEPT && has_room).then(|| Bytes::from(chunks.concat()));
         if let Some(whole) = &kept {
             chunks = vec![whole.clone()];
         }

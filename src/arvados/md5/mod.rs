@@ -2,6 +2,7 @@
 //!
 //! One stream of MD5 runs below 1 GiB/s, but a core can run several at that speed. A [`Hasher`]
 //! therefore only queues its input, and a few threads hash all streams that have some, side by side.
+//! They wait for the slower streams as long as that holds nobody up, since each lane saves CPU time.
 
 #[cfg(target_arch = "x86_64")]
 mod avx;
@@ -23,6 +24,11 @@ use crate::manifest::Digest;
 const INLINE: u64 = 64 << 10;
 /// How much of each stream is hashed before looking for streams that have joined.
 const TURN: usize = 128 << 10;
+/// A stream with this much input waits no longer for others. It is less than [`BACKLOG`], so that
+/// its owner seldom has to stop.
+const OVERDUE: usize = 3 << 20;
+/// The most input that is queued after [`Hasher::catch_up`].
+pub const BACKLOG: usize = 4 << 20;
 /// One thread hashes as fast as about this many cores can move data.
 const CORES_PER_THREAD: usize = 4;
 const MAX_THREADS: usize = 8;
@@ -41,6 +47,8 @@ pub struct Hasher {
     len: u64,
     /// Input short of a whole MD5 block.
     partial: Vec<u8>,
+    /// Whether it counts among the service's open streams.
+    is_open: bool,
 }
 
 #[derive(Default)]
@@ -54,14 +62,20 @@ struct Progress {
     /// Pieces of whole MD5 blocks. While there are any, the service has the stream, once.
     input: VecDeque<Bytes>,
     backlog: usize,
-    /// The backlog at which the owner wants to be woken.
-    awaited: usize,
+    /// The backlog that the owner is waiting for.
+    awaited: Option<usize>,
     is_abandoned: bool,
 }
 
 impl Default for Progress {
     fn default() -> Self {
-        Self { state: INITIAL, input: VecDeque::new(), backlog: 0, awaited: 0, is_abandoned: false }
+        Self {
+            state: INITIAL,
+            input: VecDeque::new(),
+            backlog: 0,
+            awaited: None,
+            is_abandoned: false,
+        }
     }
 }
 
@@ -83,23 +97,27 @@ impl Hasher {
         self.enqueue(bytes);
     }
 
-    /// Waits until at most `backlog` bytes are still to be hashed, to bound what the queue holds.
-    pub async fn catch_up(&mut self, backlog: usize) {
+    /// Waits until at most [`BACKLOG`] bytes are still to be hashed, to bound what the queue holds.
+    pub async fn catch_up(&mut self) {
+        self.wait_for(BACKLOG).await;
+    }
+
+    async fn wait_for(&mut self, backlog: usize) {
         loop {
             {
                 let mut progress = self.stream.progress.lock();
-                if progress.backlog <= backlog {
-                    progress.awaited = 0;
+                progress.awaited = (progress.backlog > backlog).then_some(backlog);
+                if progress.awaited.is_none() {
                     return;
                 }
-                progress.awaited = backlog;
             }
+            SERVICE.change(|_| {});
             self.stream.advanced.notified().await;
         }
     }
 
     pub async fn finish(mut self) -> Digest {
-        self.catch_up(0).await;
+        self.wait_for(0).await;
         let mut last = std::mem::take(&mut self.partial);
         last.push(0x80);
         last.resize((last.len() + 8).next_multiple_of(BLOCK) - 8, 0);
@@ -109,7 +127,7 @@ impl Hasher {
         Digest(std::array::from_fn(|index| state[0][index / 4].to_le_bytes()[index % 4]))
     }
 
-    fn enqueue(&self, blocks: Bytes) {
+    fn enqueue(&mut self, blocks: Bytes) {
         if blocks.is_empty() {
             return;
         }
@@ -119,21 +137,31 @@ impl Hasher {
         }
         progress.backlog += blocks.len();
         progress.input.push_back(blocks);
-        if progress.input.len() == 1 {
-            drop(progress);
-            SERVICE.waiting.lock().push_back(self.stream.clone());
-            SERVICE.work.notify_one();
-        }
+        let was_idle = progress.input.len() == 1;
+        drop(progress);
+        let is_new = !std::mem::replace(&mut self.is_open, true);
+        SERVICE.change(|queue| {
+            queue.open += usize::from(is_new);
+            queue.waiting.extend(was_idle.then(|| self.stream.clone()));
+        });
     }
 }
 
 impl Drop for Hasher {
     fn drop(&mut self) {
-        self.stream.progress.lock().is_abandoned = true;
+        if self.is_open {
+            self.stream.progress.lock().is_abandoned = true;
+            SERVICE.change(|queue| queue.open -= 1);
+        }
     }
 }
 
 impl Stream {
+    fn is_urgent(&self) -> bool {
+        let progress = self.progress.lock();
+        progress.backlog >= OVERDUE || progress.awaited.is_some() || progress.is_abandoned
+    }
+
     /// Records that `len` bytes were hashed, and tells whether there are more.
     fn advance(&self, state: State, len: usize) -> bool {
         let mut progress = self.progress.lock();
@@ -141,15 +169,30 @@ impl Stream {
         progress.backlog -= len;
         progress.input[0].advance(len);
         progress.input.pop_front_if(|piece| piece.is_empty());
-        if progress.backlog <= progress.awaited {
+        if progress.awaited >= Some(progress.backlog) {
             self.advanced.notify_one();
         }
         !progress.input.is_empty() && !progress.is_abandoned
     }
 }
 
+#[derive(Default)]
+struct Queue {
+    /// The streams that have input, but for those that a thread is hashing.
+    waiting: VecDeque<Arc<Stream>>,
+    /// How many streams there are, with or without input.
+    open: usize,
+}
+
+impl Queue {
+    fn is_due(&self) -> bool {
+        self.waiting.len() >= self.open.clamp(1, MAX_LANES)
+            || self.waiting.iter().any(|stream| stream.is_urgent())
+    }
+}
+
 struct Service {
-    waiting: Mutex<VecDeque<Arc<Stream>>>,
+    queue: Mutex<Queue>,
     work: Condvar,
     threads: usize,
 }
@@ -161,23 +204,32 @@ static SERVICE: LazyLock<Service> = LazyLock::new(|| {
         let thread = thread::Builder::new().name("md5".into());
         thread.spawn(|| SERVICE.serve()).expect("the system has room for one more thread");
     }
-    Service { waiting: Mutex::default(), work: Condvar::new(), threads }
+    Service { queue: Mutex::default(), work: Condvar::new(), threads }
 });
 
 impl Service {
+    fn change(&self, change: impl FnOnce(&mut Queue)) {
+        let mut queue = self.queue.lock();
+        change(&mut queue);
+        if queue.is_due() {
+            self.work.notify_one();
+        }
+    }
+
     fn serve(&self) -> ! {
         let mut streams = Vec::new();
         loop {
-            let mut waiting = self.waiting.lock();
-            waiting.extend(streams.drain(..));
-            self.work.wait_while(&mut waiting, |waiting| waiting.is_empty());
+            let mut queue = self.queue.lock();
+            queue.waiting.extend(streams.drain(..));
+            self.work.wait_while(&mut queue, |queue| !queue.is_due());
+            let waiting = &mut queue.waiting;
             // Two streams hash as fast as one; beyond that it pays to share with other threads.
             let share = waiting.len().div_ceil(self.threads).clamp(2, MAX_LANES).min(waiting.len());
             streams.extend(waiting.drain(..share));
             if !waiting.is_empty() {
                 self.work.notify_one();
             }
-            drop(waiting);
+            drop(queue);
             take_turn(&mut streams);
         }
     }
@@ -242,6 +294,19 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_stream_that_stalls_holds_up_no_other() {
+        let message = random(&mut StdRng::seed_from_u64(3), 2 * BACKLOG);
+        let (mut stalled, mut hasher) = (Hasher::default(), Hasher::default());
+        stalled.update(message.slice(..TURN));
+        for piece in message.chunks(TURN) {
+            hasher.update(message.slice_ref(piece));
+            hasher.catch_up().await;
+        }
+        assert_eq!(hasher.finish().await, Digest::of(&message));
+        assert_eq!(stalled.finish().await, Digest::of(&message[..TURN]));
+    }
+
+    #[tokio::test]
     async fn concurrent_streams_in_ragged_pieces_agree_with_the_library() {
         let streams = (0..40).map(async |seed| {
             let mut rng = StdRng::seed_from_u64(seed);
@@ -251,7 +316,7 @@ mod tests {
             while !rest.is_empty() {
                 let longest = 1 << rng.random_range(0..19);
                 hasher.update(rest.split_to(rng.random_range(0..=longest).min(rest.len())));
-                hasher.catch_up(300_000).await;
+                hasher.wait_for(300_000).await;
             }
             // Some are abandoned with input queued, which must not disturb the others.
             if seed % 5 != 0 {

@@ -72,7 +72,7 @@ impl Store {
             let (mut chunks, mut hasher) = (self.read_block(id).await?, Hasher::default());
             while let Some(chunk) = chunks.try_next().await? {
                 hasher.update(chunk);
-                hasher.catch_up(4 << 20).await;
+                hasher.catch_up().await;
             }
             Ok(hasher.finish().await)
         };

@@ -24,9 +24,6 @@ use crate::manifest::{BlockId, Digest};
 /// The most bytes of blocks that one commit may carry.
 pub const MAX_INLINE_BYTES: usize = 256 << 10;
 
-/// How far the hash may lag behind an upload.
-const HASH_BACKLOG: usize = 4 << 20;
-
 pub type Chunks = BoxStream<'static, Result<Bytes>>;
 
 /// Records that a block was stored just now. If another block has its MD5, this sets a null that
@@ -102,7 +99,7 @@ impl Store {
             crc.update(&chunk);
             hasher.update(chunk.clone());
             upload.write(chunk).await?;
-            hasher.catch_up(HASH_BACKLOG).await;
+            hasher.catch_up().await;
         }
         let (flushed, digest) = tokio::join!(upload.flush(), hasher.finish());
         flushed?;
