@@ -41,7 +41,8 @@ pub enum Error {
     Lost,
     #[error("no token without write access to the collection: {0}")]
     Denied(String),
-    #[error("the token service is unavailable: {0}")]
+    /// It does not answer, or refuses us.
+    #[error("cannot use the token service: {0}")]
     Unavailable(String),
     /// Flags that contradict each other, or a request past a limit.
     #[error("{0}")]

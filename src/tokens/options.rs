@@ -5,19 +5,19 @@ use std::sync::Arc;
 use url::Url;
 
 use super::etcd::Etcd;
-use super::remote::Remote;
+use super::remote::{CREDENTIAL, Remote};
 use super::service::Service;
 use super::{Error, http, wire};
 use crate::arvados::Api;
 
-const CREDENTIAL: &str = "KEEPFS_TOKEN_SERVICE_TOKEN";
+const SCHEMES: &str = "--token-service starts with etcd://, etcd+https:// or https://";
 
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[group(id = "tokens")]
 pub struct Options {
     /// Who grants tokens: etcd://HOST:PORT or etcd+https://HOST:PORT for each member of an etcd
     /// cluster, or https://HOST for a keepfs server [default: the cluster, if it is a keepfs server]
-    #[arg(long = "token-service", value_name = "URL")]
+    #[arg(long = "token-service", value_name = "URL", value_parser = parse_url)]
     pub services: Vec<Url>,
 
     /// How tokens are granted [default: primary_consensus with etcd, else head_only]
@@ -43,6 +43,10 @@ pub enum RequestMode {
     PrimaryConsensus,
     /// By etcd while it has a majority, else by the next service that answers
     BasicConsensus,
+}
+
+fn parse_url(text: &str) -> Result<Url, String> {
+    text.parse().map_err(|error| format!("{error}; {SCHEMES}"))
 }
 
 fn invalid<T>(why: impl Into<String>) -> Result<T, Error> {
@@ -114,11 +118,7 @@ impl Options {
                 "etcd" => (&mut members, "http"),
                 "etcd+https" => (&mut members, "https"),
                 scheme @ ("http" | "https") => (&mut servers, scheme),
-                _ => {
-                    return invalid(
-                        "--token-service starts with etcd://, etcd+https:// or https://",
-                    );
-                }
+                _ => return invalid(SCHEMES),
             };
             if url.scheme().starts_with("etcd") && url.port().is_none() {
                 return invalid("--token-service needs etcd's port, which is usually 2379");

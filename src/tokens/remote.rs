@@ -13,6 +13,9 @@ use super::service::{Caller, Declaration, Fault, Request, Service, Turn, Verdict
 use super::wire::{self, Ask, Blocker, Open, Opened, Statuses};
 use super::{Holder, Status};
 
+/// The variable that holds an API token of a server that is not the cluster.
+pub(super) const CREDENTIAL: &str = "KEEPFS_TOKEN_SERVICE_TOKEN";
+
 /// Half the patience of a session, which leaves time to try a new connection.
 const ATTEMPT: Duration = Duration::from_millis(2500);
 
@@ -55,10 +58,17 @@ impl Remote {
             return response.json().await.map_err(failed);
         }
         let errors = response.json().await.map_or(Vec::new(), |it: Errors| it.errors);
-        let why = format!("{} answered {status} {errors:?}", self.base_url.authority());
+        let host = self.base_url.authority();
+        let why = format!("{host} answered {status}: {:?}", errors.join("; "));
+        let is_cluster = self.foreign_to.is_none();
         Err(match status {
             StatusCode::GONE => Fault::Fenced,
-            StatusCode::FORBIDDEN => Fault::Denied(why),
+            // Denied locks succeed and keep nobody out, so a proxy's refusal must not pass for one.
+            StatusCode::FORBIDDEN if is_cluster && !errors.is_empty() => Fault::Denied(why),
+            StatusCode::UNAUTHORIZED => {
+                let variable = if is_cluster { "ARVADOS_API_TOKEN" } else { CREDENTIAL };
+                Fault::Refused(format!("{why}. Check that {variable} is right and has not expired"))
+            }
             StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS => Fault::Unanswered(why),
             _ if status.is_server_error() => Fault::Unanswered(why),
             _ => Fault::Refused(why),

@@ -112,7 +112,7 @@ fn flags_that_contradict_each_other_are_refused() {
         (&ours, format!("{etcd} {own}"), "basic_consensus"),
         (&ours, format!("{own} --token-service {}", stock.url()), "one authority"),
         (&ours, "--token-request-mode primary_consensus".into(), "etcd://HOST:PORT"),
-        (&ours, "--token-service 127.0.0.1".into(), "--token-service"),
+        (&ours, "--token-service 127.0.0.1".into(), "starts with"),
         (&ours, "--token-service ftp://127.0.0.1".into(), "starts with"),
         (&ours, "--token-service etcd://me:hush@127.0.0.1:2379".into(), "nothing else"),
         (&ours, "--token-lease 1".into(), "2..=3600"),
@@ -135,9 +135,9 @@ fn a_foreign_server_gets_its_own_credential() {
     };
     let holder = Process::spawn("keepfs lock", with(&foreign.token, IDLE));
     eventually("it holds the token", || holder.log().contains("ready"));
-    assert_eq!(status(with(&foreign.token, "true")), Some(75));
+    assert_eq!(status(with(&format!("{}\r\n", foreign.token), "true")), Some(75));
     let error = with("mistyped", "true").fails();
-    assert!(error.contains("401") && !error.contains("mistyped"), "{error}");
+    assert!(error.contains("KEEPFS_TOKEN_SERVICE_TOKEN") && !error.contains("mistyped"), "{error}");
     let error = with(&foreign.token, "true").env_remove("KEEPFS_TOKEN_SERVICE_INSECURE").fails();
     assert!(error.contains("certificate"), "{error}");
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 use crate::support::{
     Etcd, Flavor, Process, Reply, Run, Server, eventually, free_port, scratch, tool,
 };
-use crate::{connect, key, on_etcd, queue, soon};
+use crate::{connect, key, on_etcd, queue, soon, stand_in};
 
 /// The calls that etcd has had about keys: transactions, reads and watches.
 fn calls(etcd: &Etcd) -> u64 {
@@ -59,9 +59,7 @@ async fn an_error_of_a_load_balancer_is_not_taken_for_a_free_token() {
     });
     let lease = post(Json(json!({"ID": "1", "TTL": "10"})));
     let routes = Router::new().route("/v3/kv/range", range).route("/v3/lease/{call}", lease);
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let services = vec![format!("etcd://{}", listener.local_addr().unwrap()).parse().unwrap()];
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    let services = vec![format!("etcd://{}", stand_in(routes).await).parse().unwrap()];
 
     let options = Options { services, ..Options::default() };
     let tokens = Tokens::new(&connect(&server).await, &options).unwrap();

@@ -2,12 +2,17 @@
 
 use std::time::Duration;
 
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use keepfs::arvados::{Api, Settings};
 use keepfs::tokens::Mode::{Exclusive, Shared};
 use keepfs::tokens::{Error, Options, Tokens, WHOLE, wire};
+use serde_json::json;
 
 use crate::support::proxy::Request;
 use crate::support::{Fault, Flavor, Proxy, Server};
-use crate::{connect, key, queue, soon, until_busy_is};
+use crate::{connect, key, queue, soon, stand_in, until_busy_is};
 
 fn is_claim(request: &Request) -> bool {
     request.path == wire::CLAIM
@@ -41,6 +46,18 @@ async fn requests_do_not_grow_with_the_queue() {
         soon("the next is served", waiter).await.unwrap().unwrap();
     }
     assert!(made() - before <= 40 * 2, "{} requests", made() - before);
+}
+
+#[tokio::test]
+async fn a_refusal_by_a_firewall_is_not_taken_for_a_read_only_collection() {
+    let document = json!({"uuidPrefix": "zzzzz", "keepfs": {"version": 1}});
+    let routes = Router::new().route("/discovery/v1/apis/arvados/v1/rest", get(Json(document)));
+    let host = stand_in(routes.fallback((StatusCode::FORBIDDEN, "<h1>Blocked</h1>"))).await;
+    let settings = Settings::new(format!("http://{host}").parse().unwrap(), "secret".into());
+    let api = Api::connect(&settings, 0).await.unwrap();
+    let tokens = Tokens::new(&api, &Options::default()).unwrap();
+    let result = tokens.acquire(&key("name", 0), WHOLE, Exclusive, true).await;
+    assert!(matches!(&result, Err(Error::Unavailable(why)) if why.contains("403")), "{result:?}");
 }
 
 /// These mostly wait for leases and timeouts, so they run side by side.

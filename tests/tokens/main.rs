@@ -11,6 +11,7 @@ mod faults;
 mod mounts;
 mod semantics;
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use keepfs::arvados::{Api, Settings};
@@ -23,6 +24,14 @@ async fn connect(endpoint: &Endpoint) -> Api {
     let mut settings = Settings::new(endpoint.url().parse().unwrap(), endpoint.token.clone());
     settings.insecure = true;
     Api::connect(&settings, 0).await.unwrap()
+}
+
+/// Serves these routes until the test ends.
+async fn stand_in(routes: axum::Router) -> SocketAddr {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    address
 }
 
 fn on_etcd(etcd: &Etcd) -> Options {
