@@ -124,7 +124,7 @@ impl Collections {
     /// Refreshes every tree that is loaded, and returns the first failure.
     pub async fn refresh(&self) -> Result<(), Error> {
         const AT_ONCE: usize = 16;
-        let loaded = self.0.all().into_iter().filter(|it| it.replica.usage().is_some());
+        let loaded = self.0.all().into_iter().filter(|it| it.replica.is_loaded());
         let refreshes = Vec::from_iter(loaded.map(|it| async move { it.refresh().await }));
         let outcomes = futures::stream::iter(refreshes).buffer_unordered(AT_ONCE);
         outcomes.collect::<Vec<_>>().await.into_iter().collect()

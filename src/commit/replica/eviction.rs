@@ -11,7 +11,7 @@ const BYTES_PER_FILE: usize = 160;
 
 /// Drops the trees that were used longest ago until the rest fit in `budget` bytes.
 pub(in crate::commit) async fn evict_idle(mut replicas: Vec<Arc<Replica>>, budget: usize) {
-    replicas.retain(|replica| replica.known.lock().tree.is_some());
+    replicas.retain(|replica| replica.is_loaded());
     replicas.sort_by_cached_key(|replica| replica.known.lock().used_at);
     let sizes: Vec<usize> = replicas.iter().map(|replica| replica.size()).collect();
     let mut total: usize = sizes.iter().sum();

@@ -174,6 +174,10 @@ impl Replica {
         add(&mut self.context.stats.lock().pending);
     }
 
+    pub fn is_loaded(&self) -> bool {
+        self.known.lock().tree.is_some()
+    }
+
     pub fn open_contents(&self) -> Vec<Content> {
         self.observers().iter().flat_map(|observer| observer.open_contents()).collect()
     }
