@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use keepfs::manifest::{Digest, Locator, MAX_BLOCK_SIZE, Signature};
 
 use crate::commits::inline_write;
@@ -50,6 +51,11 @@ fn a_block_needs_its_hash_and_a_signature(rig: &Rig) {
         update(client, &client.new_collection(), inline_write("/a", twin.as_bytes())).status,
         409
     );
+    for (second, expected) in [(one, 200), (&twin, 409)] {
+        let mut request = inline_write("/a", one.as_bytes());
+        request["blocks"].as_array_mut().unwrap().push(BASE64_STANDARD.encode(second).into());
+        assert_eq!(update(client, &client.new_collection(), request).status, expected);
+    }
     assert_eq!(client.get_block(&locator).ok().body, one);
 }
 

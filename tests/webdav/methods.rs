@@ -183,7 +183,7 @@ fn uploads_to_different_collections_share_no_block() {
 }
 
 #[test]
-fn properties_set_at_once_are_all_kept_and_leave_the_hash_alone() {
+fn properties_set_at_once_outlast_an_upload_and_leave_the_hash_alone() {
     let (server, uuid, dav) = start();
     dav.put("f", "one");
     let hash = server.client().portable_data_hash(&uuid);
@@ -197,10 +197,12 @@ fn properties_set_at_once_are_all_kept_and_leave_the_hash_alone() {
         )
         .status
     };
+    assert_eq!(set(0, "outdated"), 207);
+    let upload = dav.begin_put("f", &[]);
     assert_eq!(in_parallel(8, |index| set(index, "kept")), [207; 8]);
     assert_eq!([8, 9].map(|index| set(index, &"v".repeat(40_000))), [207, 507]);
     assert_eq!(server.client().portable_data_hash(&uuid), hash);
-    dav.put("f", "two");
+    assert_eq!(upload.finish(), 204);
     assert_eq!(dav.send("PROPFIND", "", &[("depth", "1")], "").text().matches(">kept<").count(), 8);
 }
 

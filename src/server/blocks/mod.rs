@@ -8,13 +8,15 @@ mod bucket;
 mod directory;
 mod volume;
 
+use std::collections::BTreeMap;
+
 use axum::http::StatusCode;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 pub use self::volume::Volume;
-use super::db::{Session, Sql, now, sql};
+use super::db::{Arg, Session, Sql, now, sql};
 use super::http::Incoming;
 use super::{Error, Result, Store};
 use crate::arvados::md5::Hasher;
@@ -26,25 +28,36 @@ pub const MAX_INLINE_BYTES: usize = 256 << 10;
 
 pub type Chunks = BoxStream<'static, Result<Bytes>>;
 
-/// Records that a block was stored just now. If another block has its MD5, this sets a null that
-/// the table refuses.
-fn record(id: BlockId, crc: u32, bytes: Option<&[u8]>) -> Sql {
-    sql!(
-        "INSERT INTO blocks (md5, size, crc, stored_at, bytes) VALUES (?, ?, ?, ?, ?)
-         ON CONFLICT (md5) DO UPDATE SET stored_at = excluded.stored_at,
+/// The row of a block that was stored just now.
+fn row(id: BlockId, crc: u32, bytes: Option<&[u8]>) -> [Arg; 5] {
+    [id.md5.into(), i64::from(id.size).into(), i64::from(crc).into(), now().into(), bytes.into()]
+}
+
+/// Writes such rows. If another block has the MD5 of one, this sets a null that the table refuses.
+fn record(rows: Sql) -> Sql {
+    sql!("INSERT INTO blocks (md5, size, crc, stored_at, bytes) VALUES ").append(rows).push(
+        " ON CONFLICT (md5) DO UPDATE SET stored_at = excluded.stored_at,
              bytes = coalesce(excluded.bytes, blocks.bytes),
              crc = CASE WHEN blocks.crc = excluded.crc AND blocks.size = excluded.size
                  THEN blocks.crc END",
-        id.md5,
-        i64::from(id.size),
-        i64::from(crc),
-        now(),
-        bytes
     )
 }
 
-pub fn store_inline(transaction: &mut Session, id: BlockId, bytes: &[u8]) {
-    transaction.defer(record(id, crc32fast::hash(bytes), Some(bytes)));
+pub async fn store_inline(transaction: &mut Session, blocks: &[(BlockId, Bytes)]) -> Result<()> {
+    // Transactions that store the same blocks in one order cannot deadlock.
+    let mut rows = BTreeMap::new();
+    for (id, bytes) in blocks {
+        if rows.insert(id.md5, (*id, bytes)).is_some_and(|(_, other)| other != bytes) {
+            return Err(collision());
+        }
+    }
+    let rows = rows.into_values().map(|(id, bytes)| row(id, crc32fast::hash(bytes), Some(bytes)));
+    transaction.defer_rows(Vec::from_iter(rows), record).await
+}
+
+fn collision() -> Error {
+    let message = "hash collision: a different block with this MD5 is already stored";
+    Error::Refused(StatusCode::CONFLICT, message.into())
 }
 
 /// For the error of a transaction that stores blocks.
@@ -55,8 +68,7 @@ pub fn explain_collision(error: Error) -> Error {
             if cause.kind() == sqlx::error::ErrorKind::NotNullViolation
                 && cause.message().contains("crc") =>
         {
-            let message = "hash collision: a different block with this MD5 is already stored";
-            Error::Refused(StatusCode::CONFLICT, message.into())
+            collision()
         }
         _ => error,
     }
@@ -121,7 +133,7 @@ impl Store {
     async fn reserve(&self, id: BlockId, crc: u32) -> Result<bool> {
         let mut transaction = self.db.write().await?;
         let state = " RETURNING removing_until, CAST(length(bytes) AS BIGINT)";
-        let row = transaction.fetch_one(record(id, crc, None).push(state)).await?;
+        let row = transaction.fetch_one(record(Sql::tuple(row(id, crc, None))).push(state)).await?;
         if row.get::<Option<i64>>(0)? > Some(now()) {
             let message = format!("an unused copy of block {id} is being removed; try again");
             return Err(Error::Refused(StatusCode::SERVICE_UNAVAILABLE, message));

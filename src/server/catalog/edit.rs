@@ -36,7 +36,7 @@ pub struct Edit {
     pub attributes: Attributes,
     /// The hash that the collection must have before or after.
     pub expected_hash: Option<String>,
-    /// Runs under the collection's lock. If it finds a row, the edit is refused with 423.
+    /// A condition in SQL. If it holds under the collection's lock, the edit is refused with 423.
     pub guard: Option<Sql>,
     pub include_trash: bool,
     pub idempotency_key: Option<String>,
@@ -149,13 +149,10 @@ impl Server {
         let sources = self.sources(caller, &edit.update).await?;
         let is_fence = edit.is_empty();
         let mut attributes = std::mem::take(&mut edit.attributes);
-        // Transactions that store the same blocks in one order cannot deadlock.
-        edit.blocks.sort_by_key(|(id, _)| id.md5);
         let edit = Arc::new(edit);
         let key = edit.idempotency_key.as_deref();
-        let mut reads = vec![Head::select(uuid)?];
+        let mut reads = vec![Head::select_with(uuid, edit.guard.clone())?];
         reads.extend(key.map(|key| idempotency::select(id, key)));
-        reads.extend(edit.guard.clone());
         reads.extend(Part::select(id, &footprint));
 
         let mut transaction = self.db.write_locking(uuid).await?;
@@ -165,13 +162,13 @@ impl Server {
                 .await?;
         }
         let mut rows = transaction.fetch_each(reads).await?.into_iter();
-        let mut head = Head::from_rows(uuid, &rows.next().unwrap_or_default())?;
+        let head_rows = rows.next().unwrap_or_default();
+        let mut head = Head::from_rows(uuid, &head_rows)?;
         let used_key = key.and_then(|_| rows.next()?.pop());
-        let obstacle = edit.guard.as_ref().and_then(|_| rows.next()?.pop());
         let include_trash = create || edit.include_trash;
         let mut trashed =
             head.require(&mut transaction, caller, Level::Write, include_trash).await?;
-        if obstacle.is_some() {
+        if Head::condition_held(&head_rows[0])? {
             return Err(Error::Refused(StatusCode::LOCKED, "the path is locked".into()));
         }
         let before = head.clone();
@@ -181,9 +178,7 @@ impl Server {
         let needs_hash = self.stock || edit.expected_hash.is_some();
         let detail = if needs_hash { edit.detail.max(Detail::Hash) } else { edit.detail };
         let mut describer = self.describer(uuid, detail);
-        for (block, bytes) in &edit.blocks {
-            blocks::store_inline(&mut transaction, *block, bytes);
-        }
+        blocks::store_inline(&mut transaction, &edit.blocks).await?;
 
         let (mut step, mut refused) = (Step::default(), Vec::new());
         let mut changed = false;

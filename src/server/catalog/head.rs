@@ -30,15 +30,24 @@ pub fn collection_id(uuid: &str) -> i64 {
 
 impl Head {
     pub fn select(uuid: &str) -> Result<Sql> {
+        Self::select_with(uuid, None)
+    }
+
+    /// Also tests a condition, which saves that a trip of its own.
+    pub fn select_with(uuid: &str, condition: Option<Sql>) -> Result<Sql> {
         if ids::infix(uuid) != Some(ids::COLLECTION) {
             return Err(Error::not_found(uuid));
         }
-        Ok(sql!(
+        let columns = sql!(
             "SELECT id, owner_uuid, name, trash_at, portable_data_hash, tree_version,
-                 hashed_version, horizon, file_count, file_size_total
-             FROM collections WHERE uuid = ?",
-            uuid
-        ))
+                 hashed_version, horizon, file_count, file_size_total, "
+        );
+        let condition = condition.unwrap_or_else(|| sql!("FALSE"));
+        Ok(columns.append(condition).append(sql!(" FROM collections WHERE uuid = ?", uuid)))
+    }
+
+    pub fn condition_held(row: &Row) -> Result<bool> {
+        row.get(10)
     }
 
     pub fn from_rows(uuid: &str, rows: &[Row]) -> Result<Self> {

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::locks;
 use crate::manifest::{BlockId, Dir, File, Node, Update, path};
 use crate::server::catalog::edit::Edit;
 use crate::server::db::{Sql, sql};
@@ -25,8 +26,10 @@ pub struct Write {
     /// To be put at `scope`.
     pub file: Option<File>,
     pub block: Option<(BlockId, Bytes)>,
-    /// A condition in SQL that, like a failed precondition, refuses it.
-    pub unless: Sql,
+    /// What preconditions cannot say. It is refused if a lock meets this condition,
+    pub unseen_lock: Sql,
+    /// or if this finds a row.
+    pub unseen_attributes: Option<Sql>,
 }
 
 /// The uuids of a collection and of an API token.
@@ -59,15 +62,14 @@ impl Batches {
     async fn serve(self, server: Server, caller: Caller, key: Key) {
         while let Some(batch) = self.take(&key) {
             let (writes, replies): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-            let outcome = server.edit_collection(&caller, &key.0, merge(writes)).await;
-            if let Some(error) = outcome.as_ref().err().filter(|it| it.status().is_server_error()) {
-                tracing::error!("a WebDAV commit failed: {error}");
-            }
+            let outcome =
+                server.edit_collection(&caller, &key.0, merge(&server, &key.0, writes)).await;
+            let outcome = outcome.map_err(|error| error.for_client());
             for (index, reply) in replies.into_iter().enumerate() {
                 let _ = reply.send(match &outcome {
                     Ok(outcome) => Ok(!outcome.refused.contains(&index)),
                     Err(error) if error.status() == StatusCode::LOCKED => Ok(false),
-                    Err(error) => Err(Error::Refused(error.status(), error.to_string())),
+                    Err(error) => Err(error.for_client()),
                 });
             }
         }
@@ -87,9 +89,9 @@ impl Batches {
     }
 }
 
-fn merge(writes: Vec<Write>) -> Edit {
-    let (mut edit, mut guards) = (Edit::default(), Vec::new());
-    for Write { scope, update, file, block, unless } in writes {
+fn merge(server: &Server, uuid: &str, writes: Vec<Write>) -> Edit {
+    let (mut edit, mut unseen_locks, mut obstacles) = (Edit::default(), Vec::new(), Vec::new());
+    for Write { scope, update, file, block, unseen_lock, unseen_attributes } in writes {
         let Update { replace_files, preconditions, make_directories, attributes } = update;
         edit.update.replace_files.extend(replace_files);
         edit.update.preconditions.extend(preconditions);
@@ -103,9 +105,10 @@ fn merge(writes: Vec<Write>) -> Edit {
                 .insert(path::absolute(&scope), format!("manifest_text/{scope}"));
         }
         edit.blocks.extend(block);
-        guards.push(unless);
+        unseen_locks.push(unseen_lock);
+        obstacles.extend(unseen_attributes);
     }
-    // Transactions that store the same blocks in one order cannot deadlock.
-    edit.blocks.sort_by_key(|(id, _)| id.md5.0);
-    Edit { guard: Some(sql!("SELECT 1 WHERE ").append(Sql::join(guards, " OR "))), ..edit }
+    obstacles.push(locks::select(&server.db.query(), uuid, Sql::join(unseen_locks, " OR ")));
+    let exists = obstacles.into_iter().map(|select| sql!("EXISTS (").append(select).push(")"));
+    Edit { guard: Some(Sql::join(exists, " OR ")), keeps_attributes: true, ..edit }
 }

@@ -47,8 +47,8 @@ fn enclosed(path: &str) -> String {
     if path.is_empty() { "/".into() } else { format!("/{path}/") }
 }
 
-/// Selects the live locks above, at or beneath any of the paths.
-pub fn select<'a>(session: &Session, uuid: &str, paths: impl Iterator<Item = &'a str>) -> Sql {
+/// The condition for a lock above, at or beneath any of the paths.
+pub fn overlapping<'a>(paths: impl Iterator<Item = &'a str>) -> Sql {
     let overlaps = paths.map(enclosed).map(|path| {
         sql!(
             "substr(?, 1, length(path)) = path OR substr(path, 1, length(?)) = ?",
@@ -57,12 +57,17 @@ pub fn select<'a>(session: &Session, uuid: &str, paths: impl Iterator<Item = &'a
             &path
         )
     });
+    sql!("(").append(Sql::join(overlaps, " OR ")).push(")")
+}
+
+/// Selects a collection's live locks that meet `condition`.
+pub fn select(session: &Session, uuid: &str, condition: Sql) -> Sql {
     sql!("SELECT session, user_uuid, path, shared, deep, owner, expires_at - ")
         .append(sessions::clock(session))
         .push(" FROM webdav_locks JOIN token_sessions ON id = session WHERE expires_at > ")
         .append(sessions::clock(session))
         .append(sql!(" AND collection = ? AND (", uuid))
-        .append(Sql::join(overlaps, " OR "))
+        .append(condition)
         .push(")")
 }
 
@@ -71,7 +76,7 @@ pub async fn load<'a>(
     uuid: &str,
     paths: impl Iterator<Item = &'a str>,
 ) -> Result<Vec<Lock>> {
-    let select = select(session, uuid, paths);
+    let select = select(session, uuid, overlapping(paths));
     session.fetch(select).await?.iter().map(Lock::from_row).collect()
 }
 

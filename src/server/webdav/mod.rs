@@ -31,7 +31,7 @@ use self::request::{MAX_XML_BYTES, Request};
 use self::view::{Intent, View};
 use super::catalog::entry;
 use super::catalog::head::Head;
-use super::db::{Sql, sql};
+use super::db::Sql;
 use super::http::Incoming;
 use super::tokens::{self, sessions};
 use super::{Caller, Error, Result, Server, WEBDAV_PREFIXES};
@@ -193,32 +193,29 @@ impl Exchange {
         }
         upload.check_fresh()?;
         let Request { path, destination, .. } = &self.request;
-        let old = view.entry(path).map(|entry| entry.meta.clone()).unwrap_or_default();
-        let file = File { extents: upload.extents.clone(), meta: Meta { mtime: None, ..old } };
+        let changed = || entry::select_since(head.id, head.version).append(entry::exactly(path));
         let write = Write {
             scope: if destination.is_some() { String::new() } else { path.clone() },
             update: Update { preconditions: vec![view.preconditions()], ..intent.update.clone() },
-            file: intent.writes_file.then_some(file),
+            file: intent
+                .writes_file
+                .then(|| File { extents: upload.extents.clone(), meta: Meta::default() }),
             block: upload.inline.clone(),
-            unless: self.unseen(head, view, intent),
+            unseen_lock: self.unseen_lock(view, intent),
+            unseen_attributes: self.request.is("PROPPATCH").then(changed),
         };
         self.batches.commit(&self.server, &self.caller, &head.uuid, write).await
     }
 
-    /// Finds what preconditions cannot: a lock, or attributes, newer than the view.
-    fn unseen(&self, head: &Head, view: &View, intent: &Intent) -> Sql {
-        let mut newer = locks::select(&self.server.db.query(), &head.uuid, self.request.paths());
+    /// The condition for a lock on the request's paths that is newer than the view.
+    fn unseen_lock(&self, view: &View, intent: &Intent) -> Sql {
+        let overlapping = locks::overlapping(self.request.paths());
         let mut seen = view.sessions_of_locks();
         seen.extend(intent.take.as_ref().map(|lock| &*lock.session));
-        if !seen.is_empty() {
-            newer = newer.push(" AND session NOT IN ").append(Sql::tuple(seen));
+        if seen.is_empty() {
+            return overlapping;
         }
-        if self.request.is("PROPPATCH") {
-            let changed = entry::select_since(head.id, head.version)
-                .append(entry::exactly(&self.request.path));
-            newer = newer.push(") OR EXISTS (").append(changed);
-        }
-        sql!("EXISTS (").append(newer).push(")")
+        overlapping.push(" AND session NOT IN ").append(Sql::tuple(seen))
     }
 
     async fn change_locks(&self, intent: Intent) -> Result<()> {

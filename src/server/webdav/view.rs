@@ -96,7 +96,10 @@ impl View {
         let (uuid, mut session) = (&request.id, server.db.query());
         let paths = Vec::from_iter(request.paths().flat_map(|it| [it, path::split(it).0]));
         let mut entries = BTreeMap::from_iter(paths.iter().map(|path| (path.to_string(), None)));
-        let mut selects = vec![Head::select(uuid)?, locks::select(&session, uuid, request.paths())];
+        let mut selects = vec![
+            Head::select(uuid)?,
+            locks::select(&session, uuid, locks::overlapping(request.paths())),
+        ];
         selects.extend(entry::select_paths(collection_id(uuid), paths));
         let rows = session.fetch_each(selects).await?;
         let head = Head::from_rows(uuid, &rows[0])?;
