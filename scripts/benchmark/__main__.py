@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import fnmatch
 import os
+import signal
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,10 +32,17 @@ def read_settings(path: Path) -> dict[str, str]:
     return {key.strip(): value.strip() for key, value in pairs}
 
 
-def sample(work: Work, keepfs: Path, is_peer: bool, settings: Mapping[str, str]) -> Sample:
+def sample(
+    work: Work, keepfs: Path, settings: Mapping[str, str], peer_limit: float | None = None
+) -> Sample:
+    """With a limit, it is arv-mount's turn."""
     with scratch() as home:
-        run = Run(keepfs, is_peer, settings, Api(settings), home)
-        work(run)
+        run = Run(keepfs, peer_limit is not None, settings, Api(settings), home, peer_limit)
+        try:
+            work(run)
+        except (OSError, RuntimeError):
+            if not (run.sample and run.sample.is_unfinished):
+                raise
         run.api.trash_created()
     if run.sample is None:
         raise RuntimeError("the case timed nothing")
@@ -50,15 +58,16 @@ def measure(case: Case, work: Work, keepfs: Path, args: argparse.Namespace) -> I
     for server, setup, target in servers:
         if args.server and server != args.server:
             continue
-        ours, peer = [], []
+        ours: list[Sample] = []
+        peer: list[Sample] = []
         for _ in range(args.runs):
             # A server for each round, or its store would outgrow the disk.
             with (
                 serve(keepfs, setup) if setup else contextlib.nullcontext(read_settings(args.cluster))
             ) as settings:
-                ours.append(sample(work, keepfs, False, settings))
-                if case.peer and not args.alone:
-                    peer.append(sample(work, keepfs, True, settings))
+                ours.append(sample(work, keepfs, settings))
+                if case.peer and not args.alone and not (peer and peer[0].is_unfinished):
+                    peer.append(sample(work, keepfs, settings, args.peer_limit))
         yield Result(case, server, target, median(ours), median(peer) if peer else None)
 
 
@@ -70,6 +79,8 @@ def main() -> int:
     option("--runs", type=int, default=3, help="how many runs make a median (default: 3)")
     option("--server", help='only the rows on this server, such as "keepfs" or --server=--stock')
     option("--alone", action="store_true", help="leave arv-mount out")
+    limit_help = "stop arv-mount after this long, and give a least speed-up (default: 90)"
+    option("--peer-limit", type=float, default=90, metavar="SECONDS", help=limit_help)
     option("--cluster", type=Path, metavar="SETTINGS", help="use the cluster that this file names")
     option("--chart", type=Path, metavar="SVG", help="draw the speed-ups")
     args = parser.parse_args()
@@ -88,6 +99,8 @@ def main() -> int:
         if not any(matches(case, pattern) for case, _ in cases):
             parser.error(f"no case is named {pattern!r}; --list names them")
 
+    # So that servers and mounts are taken down.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(HEADER, flush=True)
     keepfs = Path(os.environ["KEEPFS"]).resolve()
     results: list[Result] = []

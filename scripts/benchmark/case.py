@@ -31,7 +31,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Case:
-    """Decorates a function that prepares, calls `run.timed` once, and checks the result."""
+    """Decorates a function that prepares, times its work with `run.timed`, and checks the result."""
 
     name: str
     title: str

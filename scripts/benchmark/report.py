@@ -10,13 +10,14 @@ from .case import Case, Target
 from .run import Sample
 
 HEADER = (
-    "| Work | Server | keepfs: s (CPU s, MiB) | Arvados's client | Speed | Target |\n"
-    "|---|---|---|---|---|---|"
+    "| Case | Work | Server | keepfs: s (CPU s, MiB) | Arvados's client | Speed | Target |\n"
+    "|---|---|---|---|---|---|---|"
 )
 
 
 def median(samples: Sequence[Sample]) -> Sample:
-    return Sample(*map(statistics.median, zip(*map(astuple, samples))))
+    # Always a value that was measured, and of two the later to finish.
+    return Sample(*map(statistics.median_high, zip(*map(astuple, samples))))
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,23 @@ class Result:
     def speedup(self) -> float | None:
         return self.peer.seconds / self.ours.seconds if self.peer else None
 
+    def speed(self) -> str:
+        if self.peer is None:
+            return ""
+        return "over " * self.peer.is_unfinished + f"{self.speedup():.1f}x"
+
     def verdicts(self, earlier: Sequence["Result"]) -> list[tuple[str, bool]]:
         """Each target that the results so far can judge, and whether it is met."""
         target, ours, peer = self.target, self.ours, self.peer
         found = []
         if peer and target.speedup:
             found.append((f"{target.speedup:g}x", peer.seconds >= target.speedup * ours.seconds))
-        if peer and target.cpu_share:
+        if peer and peer.cpu_seconds and (limit := target.cpu_share):
             share = ours.cpu_seconds / peer.cpu_seconds
-            found.append((f"CPU {share:.2f} of {target.cpu_share:.2f}", share <= target.cpu_share))
-        if peer and (limit := target.memory_share):
+            found.append((f"{limit:.2f} of its CPU (is {share:.2f})", share <= limit))
+        if peer and peer.peak_mib and (limit := target.memory_share):
             share = ours.peak_mib / peer.peak_mib
-            found.append((f"memory {share:.2f} of {limit:.2f}", share <= limit))
+            found.append((f"{limit:.2f} of its memory (is {share:.2f})", share <= limit))
         if target.memory_mib:
             found.append((f"{target.memory_mib} MiB", ours.peak_mib <= target.memory_mib))
         if target.seconds:
@@ -51,20 +57,22 @@ class Result:
         for base in earlier:
             if target.scaled and (base.case.name, base.server) == (target.scaled[0], self.server):
                 growth, limit = ours.seconds / base.ours.seconds, target.scaled[1]
-                found.append((f"{growth:.1f} of {limit:g} times as long", growth <= limit))
+                text = f"{limit:g}x the time of `{base.case.name}` (is {growth:.1f})"
+                found.append((text, growth <= limit))
         return found
 
     def row(self, earlier: Sequence["Result"]) -> str:
-        speedup = self.speedup()
         verdicts = (text if met else f"**missed: {text}**" for text, met in self.verdicts(earlier))
-        cells = [self.case.title, self.server, _figures(self.ours), _figures(self.peer)]
-        cells += [f"{speedup:.1f}x" if speedup else "", "; ".join(verdicts)]
+        cells = [f"`{self.case.name}`", self.case.title, self.server, _figures(self.ours)]
+        cells += [_figures(self.peer), self.speed(), "; ".join(verdicts)]
         return f"| {' | '.join(cells)} |"
 
 
 def _figures(sample: Sample | None) -> str:
     if sample is None:
         return ""
+    if sample.is_unfinished:
+        return f"stopped at {sample.seconds:g}"
     memory = f", {sample.peak_mib:.0f}" if sample.peak_mib else ""
     requests = f", {sample.requests:.0f} requests" if sample.requests else ""
     return f"{sample.seconds:.3g} ({sample.cpu_seconds:.2f}{memory}){requests}"
@@ -96,7 +104,7 @@ def chart(results: Sequence[Result]) -> str:
             end = max(end, x(result.target.speedup))
         label = f"{result.case.title} ({result.server})".replace("`", "")
         shapes.append(text(left - 8, y + 13, label, "end"))
-        shapes.append(text(end + 5, y + 13, f"{speedup:.1f}x", "start"))
-    size = f'width="{left + span + 70}" height="{bottom + 10}"'
+        shapes.append(text(end + 5, y + 13, result.speed(), "start"))
+    size = f'width="{left + span + 90}" height="{bottom + 10}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     return "\n".join([opening, *shapes, "</svg>\n"])

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Sample:
     peak_mib: float
     # Counted only by the cases that set it.
     requests: float = 0
+    # The work was stopped, and would have taken longer.
+    is_unfinished: bool = False
 
 
 def _cpu_seconds(pid: int | None) -> float:
@@ -57,6 +60,8 @@ class Run:
     api: Api
     # An empty folder, which is also the client's home and so holds its cache.
     scratch: Path
+    # After so many seconds of timed work, the mount is killed.
+    time_limit: float | None = None
     sample: Sample | None = None
 
     def variables(self) -> dict[str, str]:
@@ -64,8 +69,10 @@ class Run:
 
     def command(self, *words: str | Path) -> str:
         """Runs a program to its end, and returns what it prints."""
-        env = environment(self.variables())
-        return subprocess.run(words, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+        done = subprocess.run(words, env=environment(self.variables()), capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{words[0]} failed: {done.stderr[-2000:]}")
+        return done.stdout
 
     @contextlib.contextmanager
     def mount(self, *flags: str | Path) -> Iterator[Mount]:
@@ -95,7 +102,8 @@ class Run:
         pid = mount.process.child.pid if mount else None
         self._settle()
         cpu, start = _cpu_seconds(pid), time.perf_counter()
-        yield
+        with self._limited(mount):
+            yield
         seconds = time.perf_counter() - start
         self.sample = Sample(seconds, _cpu_seconds(pid) - cpu, _peak_mib(pid) if pid else 0)
 
@@ -104,10 +112,27 @@ class Run:
         """As `timed`, with the start of the daemon included."""
         self._settle()
         start = time.perf_counter()
-        with self.mount(*flags) as mount:
+        with self.mount(*flags) as mount, self._limited(mount):
             yield mount
             seconds, pid = time.perf_counter() - start, mount.process.child.pid
             self.sample = Sample(seconds, _cpu_seconds(pid), _peak_mib(pid))
+
+    @contextlib.contextmanager
+    def _limited(self, mount: Mount | None) -> Iterator[None]:
+        if mount is None or self.time_limit is None:
+            yield
+            return
+
+        def stop(seconds: float) -> None:
+            self.sample = Sample(seconds, 0, 0, is_unfinished=True)
+            mount.process.child.kill()
+
+        timer = threading.Timer(self.time_limit, stop, [self.time_limit])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _settle(self) -> None:
         """What the preparation wrote must not reach the disk on the clock."""

@@ -59,6 +59,21 @@ for _name, _work in (("write", write), ("read", read)):
     Case(f"{_name}-s3", f"{_title} 1 GiB", on={Setup(postgres=True, s3=True): Target()})(_work)
 
 
+@Case("local-write", "Write 1 GiB with `--local`", peer=False)
+def local_write(run: Run, times_reading: bool = False) -> None:
+    data, store = Large(GIB), run.scratch / "store"
+    with run.mount("--local", store) as mount, run.timed(mount):
+        data.write(mount.path / "0")
+    with run.mount("--local", store) as mount:
+        if times_reading:
+            with run.timed(mount):
+                read_through(mount.path / "0")
+        data.check(mount.path / "0")
+
+
+Case("local-read", "Read it cold", peer=False)(partial(local_write, times_reading=True))
+
+
 @Case("read-in-step", "Read 100 files of 128 MiB in step, in 256 MiB", "huge", peer=False)
 def read_in_step(run: Run) -> None:
     size = 2 * BLOCK

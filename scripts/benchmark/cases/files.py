@@ -7,7 +7,7 @@ from functools import partial
 from services.servers import Setup
 
 from ..case import OURS, STOCK, Case, Target, on_both
-from ..data import require, small_files, write_tree
+from ..data import MIB, read_through, require, small_files, write_tree
 from ..latency import delayed
 from ..run import Run
 
@@ -27,6 +27,16 @@ def read_small(run: Run, per_dir: int | None = None) -> None:
                 found.append(os.read(descriptor, 1 << 16))
                 os.close(descriptor)
     require(found == list(files.values()), "a file differs")
+
+
+@Case("read-tree", "Read 1,000 files of 1 MiB in order")
+def read_tree(run: Run) -> None:
+    files = small_files(1000, MIB, per_dir=200)
+    with run.reading(run.api.collection(files)) as mount:
+        with run.timed(mount):
+            for path in files:
+                read_through(mount.path / path)
+        require(all((mount.path / path).read_bytes() == files[path] for path in files), "a file")
 
 
 @Case("write-small", "Write 200 small files in turn", "main", speedups(20, 6), Target(3))

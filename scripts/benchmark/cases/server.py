@@ -51,3 +51,28 @@ Case(
     dict.fromkeys(DATABASES, Target(scaled=("commit", 2))),
     peer=False,
 )(partial(commits, files=1_000_000))
+
+
+def manifest(run: Run, files: int) -> None:
+    """What a plain client does to copy a collection."""
+    original = run.api.collection(small_files(files, 10, per_dir=1000))
+    with run.timed():
+        text = run.api.call("GET", f"collections/{original}")["manifest_text"]
+        copy = run.api.create("collection", manifest_text=text)
+    require(run.api.hash_of(copy) == run.api.hash_of(original), "the copy differs")
+
+
+Case(
+    "manifest",
+    "Fetch a manifest of 100,000 files, and make a collection of it",
+    "server",
+    dict.fromkeys(DATABASES, Target()),
+    peer=False,
+)(partial(manifest, files=100_000))
+Case(
+    "manifest-1m",
+    "The same with 1,000,000 files",
+    "server",
+    dict.fromkeys(DATABASES, Target(scaled=("manifest", 10))),
+    peer=False,
+)(partial(manifest, files=1_000_000))

@@ -124,3 +124,36 @@ def untar(run: Run) -> None:
     assert run.sample
     run.sample = replace(run.sample, requests=requests_answered(run) - before)
     run.api.check(uuid, files)
+
+
+def job(run: Run, uuid: str, files: Mapping[str, bytes | Large]) -> None:
+    """The job pipes its input to its output, so that every byte is read and written."""
+    source, target, out = run.scratch / "in", run.scratch / "out", run.api.collection()
+    script = 'tar -cf - -C "$0" . | tar -xf - --no-same-owner -C "$1"'
+    mounts = ["--in", f"{source}={uuid}", "--out", f"{target}={out}"]
+    with run.timed():
+        run.command(run.keepfs, "run", *mounts, "--", "sh", "-c", script, source, target)
+    run.api.check(out, files)
+
+
+@Case("run-small", "`keepfs run`: a job copies 20,000 files of 4 KiB", "staging", peer=False)
+def run_small(run: Run) -> None:
+    files = small_files(FILES, per_dir=200)
+    job(run, run.api.collection(files), files)
+
+
+@Case("run-large", "`keepfs run`: a job copies 1 GiB", "staging", peer=False)
+def run_large(run: Run) -> None:
+    data = Large(GIB)
+    job(run, run.api.large_collection(data), {"0": data})
+
+
+@Case("warm", "`keepfs warm` of 2 GiB", "staging", peer=False)
+def warm(run: Run) -> None:
+    data = Large(2 * GIB)
+    uuid = run.api.large_collection(data)
+    with run.timed():
+        run.command(run.keepfs, "warm", f"keep:{uuid}")
+    with run.reading(uuid) as mount:
+        data.check(mount.path / "0")
+        require(mount.status()["blocks"]["gets"] == 0, "a block was not in the cache")

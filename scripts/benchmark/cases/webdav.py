@@ -1,4 +1,4 @@
-"""Small WebDAV uploads into one collection."""
+"""The server through WebDAV."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from services.servers import Setup
 
 from ..api import Api
 from ..case import OURS, Case, Target
-from ..data import small_files
+from ..data import GIB, Large, require, small_files
 from ..run import Run
 
 
@@ -45,3 +45,37 @@ for count, who in [(1, "one uploader"), (16, "16 uploaders")]:
     servers = {OURS: Target(), Setup(postgres=True): Target()}
     title = f"WebDAV: 3,200 small files from {who}"
     Case(f"webdav-{count}", title, "webdav", servers, peer=False)(partial(uploads, uploaders=count))
+
+
+def curl(run: Run, uuid: str, path: str, *flags: str | Path) -> str:
+    headers = run.scratch / "headers"
+    headers.write_text(f"Authorization: Bearer {run.settings['ARVADOS_API_TOKEN']}\n")
+    url = f"{run.settings['KEEPFS_WEBDAV_URL']}/c={uuid}/{path}"
+    return run.command("curl", "--silent", "--fail", "--insecure", f"-H@{headers}", *flags, url)
+
+
+@Case("webdav-put", "WebDAV: upload 1 GiB with curl", "webdav", peer=False)
+def put_large(run: Run) -> None:
+    data, uuid = Large(GIB), run.api.collection()
+    data.write(run.scratch / "0")
+    with run.timed():
+        curl(run, uuid, "0", "--upload-file", run.scratch / "0")
+    run.api.check(uuid, {"0": data})
+
+
+@Case("webdav-get", "WebDAV: download it", "webdav", peer=False)
+def get_large(run: Run) -> None:
+    data = Large(GIB)
+    uuid = run.api.large_collection(data)
+    with run.timed():
+        curl(run, uuid, "0", "--output", os.devnull)
+    curl(run, uuid, "0", "--output", run.scratch / "0")
+    data.check(run.scratch / "0")
+
+
+@Case("webdav-list", "WebDAV: list a directory of 100,000", "webdav", peer=False)
+def list_large(run: Run) -> None:
+    uuid = run.api.collection(small_files(100_000, 10))
+    with run.timed():
+        listing = curl(run, uuid, "", "-XPROPFIND", "-HDepth: 1")
+    require(listing.count(f"{uuid}/f") == 100_000, "the listing differs")
