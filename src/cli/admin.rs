@@ -1,11 +1,13 @@
-//! `keepfs admin`.
+//! `keepfs admin`: the users, API tokens and upkeep of a store.
 
 use std::io::{Write, stdout};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use bytesize::ByteSize;
 use clap::Subcommand;
-use jiff::{Span, SpanRelativeTo, Timestamp};
+use jiff::tz::TimeZone;
+use jiff::{Span, Timestamp};
 
 use super::serve::StoreArgs;
 use crate::server::{Checked, Location, Store, TokenInfo, UserInfo};
@@ -45,6 +47,7 @@ enum Task {
 enum UserTask {
     /// Add a user, and print their uuid
     Add {
+        /// Starts with a letter, and may have digits, ".", "_" and "-"
         name: String,
         /// The user's email address
         #[arg(long)]
@@ -60,14 +63,17 @@ enum TokenTask {
     Create {
         /// The user's name or uuid
         user: String,
-        /// How long it lasts, such as "12h" or "90 days"
+        /// How long it lasts, such as "12h", "90 days" or "1 year"
         #[arg(long, value_name = "TIME")]
         expires_in: Option<Span>,
     },
     /// Print each token's uuid, user and expiry
     List,
     /// Revoke a token, on every server by the time this returns
-    Revoke { uuid: String },
+    Revoke {
+        /// The token's uuid, as `token list` prints it
+        uuid: String,
+    },
 }
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -94,10 +100,10 @@ async fn perform(store: &Store, task: Task) -> anyhow::Result<(Vec<String>, Exit
                 expires_in.is_none_or(|span| span.is_positive()),
                 "--expires-in must be positive"
             );
-            let expiry = |span: Span| {
-                Timestamp::now().checked_add(span.to_duration(SpanRelativeTo::days_are_24_hours())?)
-            };
-            vec![store.create_token(&user, expires_in.map(expiry).transpose()?).await?]
+            let now = Timestamp::now().to_zoned_datetime(TimeZone::UTC);
+            let expiry = expires_in.map(|span| now.checked_add(span)).transpose();
+            let expiry = expiry.context("--expires-in is too long")?;
+            vec![store.create_token(&user, expiry.map(|at| at.timestamp())).await?]
         }
         Task::Token(TokenTask::List) => {
             let line = |TokenInfo { uuid, username, expires_at }| {

@@ -4,54 +4,57 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::Stream;
+use futures::StreamExt;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::signals::{catch, is_from_terminal};
+use super::signals::{Signals, catch, is_from_terminal, killed_by};
 
 pub struct Child {
     pid: Pid,
-    exit: JoinHandle<io::Result<u8>>,
+    exit: JoinHandle<io::Result<ExitStatus>>,
 }
 
 impl Child {
-    /// If it cannot, this says why and returns the status that a shell would.
-    pub fn start(words: &[OsString]) -> Result<Self, u8> {
-        match spawn(words) {
-            Ok(pid) => Ok(Self { pid, exit: tokio::task::spawn_blocking(move || reap_until(pid)) }),
-            Err(error) => {
-                eprintln!("keepfs: cannot run {:?}: {error}", words[0]);
-                Err(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
+    /// If it cannot, this also says why.
+    pub fn start(words: &[OsString]) -> io::Result<Self> {
+        let pid = spawn(words)
+            .inspect_err(|error| eprintln!("keepfs: cannot run {:?}: {error}", words[0]))?;
+        Ok(Self { pid, exit: tokio::task::spawn_blocking(move || reap_until(pid)) })
+    }
+
+    /// Passes `signals` on until the command ends. May be cancelled and called again until then.
+    pub async fn wait(&mut self, signals: &mut impl Signals) -> anyhow::Result<ExitStatus> {
+        loop {
+            tokio::select! {
+                exit = &mut self.exit => return exit?.context("cannot wait for the command"),
+                Some(signal) = signals.next() => if !is_from_terminal(signal) {
+                    let _ = process::kill_process(self.pid, signal);
+                },
             }
-        }
-    }
-
-    /// May be cancelled and called again, until it has returned.
-    pub async fn status(&mut self) -> anyhow::Result<u8> {
-        (&mut self.exit).await?.context("cannot wait for the command")
-    }
-
-    pub fn pass_on(&self, signal: Signal) {
-        if !is_from_terminal(signal) {
-            let _ = process::kill_process(self.pid, signal);
         }
     }
 }
 
 /// The signals to pass on.
-pub fn signals() -> io::Result<impl Stream<Item = Signal> + Unpin> {
+pub fn signals() -> io::Result<impl Signals> {
     catch(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2])
 }
 
-pub fn killed_by(signal: i32) -> u8 {
-    128 + signal as u8
+/// The status that a shell gives a command that has ended.
+pub fn shell_status(exit: ExitStatus) -> u8 {
+    exit.signal().map_or(exit.code().unwrap_or(1) as u8, killed_by)
+}
+
+/// The status that a shell gives a command that it cannot start.
+pub fn not_started(error: &io::Error) -> u8 {
+    if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 
 /// The command stays in our process group, so that job control works. Its orphans become our
@@ -65,19 +68,19 @@ fn spawn(words: &[OsString]) -> io::Result<Pid> {
     Ok(Pid::from_child(&command.spawn()?))
 }
 
-/// Reaps orphans until `child` ends, and returns its status as a shell would.
-fn reap_until(child: Pid) -> io::Result<u8> {
+/// Reaps orphans until `child` ends.
+fn reap_until(child: Pid) -> io::Result<ExitStatus> {
     loop {
         if let Some((pid, status)) =
             rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty()))?
             && pid == child
         {
-            let signalled = status.terminating_signal().map(killed_by);
-            return Ok(signalled.or(status.exit_status().map(|code| code as u8)).unwrap_or(1));
+            return Ok(ExitStatus::from_raw(status.as_raw()));
         }
     }
 }
 
+/// Sends SIGTERM, and SIGKILL to those that still run after `patience`.
 pub async fn stop_descendants(patience: Duration) {
     let send = |signal| {
         let pids = descendants();

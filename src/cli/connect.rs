@@ -1,12 +1,12 @@
 //! The flags that say where the data is and how to treat it, and the clients that they lead to.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
-use super::values;
+use super::{mounts, values};
 use crate::arvados::{Api, Events, Keep, Settings};
 use crate::blocks::{self, Blocks, DiskCache};
 use crate::commit::{self, Collections, OnConflict, PutMode};
@@ -21,7 +21,7 @@ pub struct Connect {
     #[arg(long, value_name = "STORE", value_parser = values::path)]
     pub local: Option<PathBuf>,
 
-    /// How often to try a failed request again
+    /// How many times to try a failed request again
     #[arg(long, value_name = "N", default_value_t = 10)]
     retries: u32,
 
@@ -129,6 +129,20 @@ impl Connect {
         let events = purpose.events.then(|| Events::start(&api));
         let collections = Collections::new(api, blocks, tokens, events, options);
         Ok(Connection { collections, embedded })
+    }
+
+    /// A mount on `dir` that needs a file beneath itself would wait for itself.
+    pub fn check_not_hidden_by(&self, dir: &Path) -> anyhow::Result<()> {
+        let own_dirs = [
+            ("store", self.local.clone()),
+            ("disk cache", self.cache_dir()?),
+            ("state directory", Some(state_dir()?)),
+        ];
+        for (what, own) in own_dirs.into_iter().filter_map(|(what, own)| Some((what, own?))) {
+            let is_hidden = mounts::resolve(&own)?.starts_with(dir);
+            ensure!(!is_hidden, "a mount on {dir:?} would hide its own {what}, {own:?}");
+        }
+        Ok(())
     }
 
     fn block_options(&self, purpose: Use) -> anyhow::Result<blocks::Options> {

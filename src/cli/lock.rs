@@ -9,8 +9,10 @@ use futures::StreamExt;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::child::{Child, killed_by, signals, stop_descendants};
+use super::child::{Child, not_started, shell_status, signals, stop_descendants};
 use super::mounts::{self, Mounted};
+use super::place::collection_uuid;
+use super::signals::killed_by;
 use super::values::seconds;
 use crate::arvados::{Api, Settings};
 use crate::fs::REFRESH_FILE;
@@ -40,7 +42,7 @@ pub struct Args {
     timeout: Option<Duration>,
 
     /// Share the token with all who can write to this collection, in place of keeping it to this user
-    #[arg(long, value_name = "UUID")]
+    #[arg(long, value_name = "UUID", value_parser = collection_uuid)]
     collection: Option<String>,
 
     #[command(flatten)]
@@ -87,18 +89,14 @@ async fn lock_and_run(args: &Args, tokens: &Tokens) -> anyhow::Result<u8> {
 
     let mut child = match Child::start(&args.command) {
         Ok(child) => child,
-        Err(status) => return Ok(status),
+        Err(error) => return Ok(not_started(&error)),
     };
-    loop {
-        tokio::select! {
-            biased;
-            () = tokens.lost(&key) => break,
-            status = child.status() => match tokens.is_lost(&key) {
-                true => break,
-                false => return status,
-            },
-            Some(signal) = signals.next() => child.pass_on(signal),
-        }
+    tokio::select! {
+        biased;
+        () = tokens.lost(&key) => {}
+        exit = child.wait(&mut signals) => if !tokens.is_lost(&key) {
+            return exit.map(shell_status);
+        },
     }
     stop_descendants(tokens.grace() / 2).await;
     eprintln!("keepfs: the token {:?} was lost, so the command was stopped", args.name);

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::{fmt, io, process};
+use std::{env, fmt, io, process};
 
 use anyhow::Context;
 use tracing::{Event, Level, Subscriber};
@@ -15,13 +15,15 @@ use tracing_subscriber::registry::LookupSpan;
 
 /// Logs to `file`, or else to standard error.
 pub fn start(debug: bool, file: Option<&Path>) -> anyhow::Result<()> {
-    // Only our own messages are sure to hold no token, so `debug` leaves the libraries' alone.
-    let filter = match EnvFilter::try_from_env("KEEPFS_LOG") {
-        _ if debug => "warn,keepfs=debug".into(),
-        Ok(filter) => filter,
+    let filter = match env::var("KEEPFS_LOG").unwrap_or_default().trim() {
+        // Only our own messages are sure to hold no token, so `debug` leaves the libraries' alone.
+        _ if debug => "warn,keepfs=debug".to_owned(),
         // An untrusted certificate gets a message of our own.
-        Err(_) => "warn,keepfs=info,rustls_platform_verifier=off".into(),
+        "" => "warn,keepfs=info,rustls_platform_verifier=off".to_owned(),
+        // A filter for one part, or a misspelled level, must not hide the errors of the rest.
+        given => format!("warn,{given}"),
     };
+    let filter = EnvFilter::try_new(filter).context("KEEPFS_LOG is not a valid filter")?;
     let writer = match file {
         Some(path) => BoxMakeWriter::new(open(path)?),
         None => BoxMakeWriter::new(io::stderr),

@@ -3,6 +3,7 @@
 mod admin;
 mod child;
 mod connect;
+mod control;
 mod cp;
 mod generate;
 mod lock;

@@ -63,6 +63,17 @@ pub fn is_dead(dir: &Path) -> bool {
     matches!(rustix::fs::statfs(dir), Err(Errno::NOTCONN | Errno::CONNABORTED))
 }
 
+/// Takes off the FUSE mounts on `dir` whose processes have gone. Returns false if a live one is there.
+pub fn vacate(dir: &Path) -> anyhow::Result<bool> {
+    while let Some(mounted) = at(dir)?.filter(Mounted::is_fuse) {
+        if !is_dead(dir) {
+            return Ok(false);
+        }
+        mounted.force_off()?;
+    }
+    Ok(true)
+}
+
 impl Mounted {
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();

@@ -9,6 +9,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::Deserialize;
 use serde_json::json;
 
+use super::values;
 use crate::arvados::{Api, Method, Resend, kind};
 use crate::manifest::{is_portable_data_hash, path};
 
@@ -68,13 +69,34 @@ impl fmt::Display for Address {
 
 /// A collection's uuid or portable data hash.
 pub fn collection_id(text: &str) -> anyhow::Result<String> {
-    let id = text.trim().trim_start_matches("keep:").trim_end_matches('/');
+    let id = bare_id(text);
     ensure!(kind::of(id) != Some(kind::GROUP), "{id:?} is a project, and a collection is needed");
     ensure!(
         kind::of(id) == Some(kind::COLLECTION) || is_portable_data_hash(id),
         "expected a collection's uuid (zzzzz-4zz18-0123456789abcde) or portable data hash"
     );
     Ok(id.to_owned())
+}
+
+/// A collection that can change.
+pub fn collection_uuid(text: &str) -> anyhow::Result<String> {
+    let id = collection_id(text)?;
+    ensure!(!is_portable_data_hash(&id), "a collection that is named by its hash cannot change");
+    Ok(id)
+}
+
+/// A user's uuid names their home project.
+pub fn project_uuid(text: &str) -> anyhow::Result<String> {
+    let uuid = bare_id(text);
+    ensure!(
+        matches!(kind::of(uuid), Some(kind::GROUP | kind::USER)),
+        "expected a project's uuid (zzzzz-j7d0g-0123456789abcde)"
+    );
+    Ok(uuid.to_owned())
+}
+
+fn bare_id(text: &str) -> &str {
+    text.trim().trim_start_matches("keep:").trim_end_matches('/')
 }
 
 pub fn new_name(name: &str) -> anyhow::Result<String> {
@@ -86,11 +108,11 @@ pub fn new_name(name: &str) -> anyhow::Result<String> {
 #[derive(clap::Args)]
 pub struct NewCollections {
     /// The project for collections that new:NAME makes [default: your home project]
-    #[arg(long, value_name = "UUID")]
+    #[arg(long, value_name = "UUID", value_parser = project_uuid)]
     project: Option<String>,
 
     /// The storage classes of collections that new:NAME makes [default: the cluster's]
-    #[arg(long, value_name = "CLASSES", value_delimiter = ',')]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
     storage_classes: Vec<String>,
 }
 
@@ -111,9 +133,9 @@ impl NewCollections {
         if let Some(project) = &self.project {
             collection["owner_uuid"] = json!(project);
         }
-        if !self.storage_classes.is_empty() {
-            let classes = self.storage_classes.iter().map(|class| class.trim());
-            collection["storage_classes_desired"] = classes.collect();
+        let classes = values::tidy_list(&self.storage_classes);
+        if !classes.is_empty() {
+            collection["storage_classes_desired"] = json!(classes);
         }
         let request = json!({ "collection": collection, "ensure_unique_name": true });
         let made = api.send::<Made>(Method::POST, "collections", &request, Resend::IfUnsent).await;

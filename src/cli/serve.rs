@@ -1,7 +1,7 @@
-//! `keepfs serve`.
+//! `keepfs serve`: runs the server, and writes the settings that lead a client to it.
 
 use std::io::Write;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -9,6 +9,7 @@ use anyhow::Context;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::values;
 use crate::server::{Certificate, DEFAULT_SIGNATURE_TTL, Listener, Location, Options, Server};
 
 const MAX_SIGNATURE_TTL: i64 = 366 * 24 * 3600;
@@ -18,7 +19,7 @@ pub struct Args {
     #[command(flatten)]
     store: StoreArgs,
     /// The address to listen on; port 0 picks a free port
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443", value_parser = resolve)]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8443", value_parser = values::address)]
     listen: SocketAddr,
     /// Once ready, write the settings for a client of the first user here
     #[arg(long, value_name = "FILE")]
@@ -72,10 +73,6 @@ impl StoreArgs {
     }
 }
 
-fn resolve(address: &str) -> anyhow::Result<SocketAddr> {
-    address.to_socket_addrs().context("expected HOST:PORT")?.next().context("no such host")
-}
-
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -127,13 +124,6 @@ fn write_privately(path: &Path, text: &str) -> anyhow::Result<()> {
         std::fs::rename(&path, &kept)?;
         tracing::warn!("the settings that were in {path:?} are now in {kept:?}");
     }
-    // It may hold the only copy of a token for a real cluster.
-    let earlier = std::fs::read(&path).unwrap_or_default();
-    if !earlier.is_empty() && !String::from_utf8_lossy(&earlier).contains("KEEPFS_WEBDAV_URL=") {
-        let kept = path.with_added_extension(format!("{}.old", jiff::Timestamp::now().as_second()));
-        std::fs::rename(&path, &kept)?;
-        tracing::warn!("the settings that were in {path:?} are now in {kept:?}");
-    }
-    file.persist(&path)?;
+    file.persist(&path).map_err(|failure| failure.error)?;
     Ok(())
 }

@@ -8,9 +8,19 @@ use futures::stream::{self, Stream, StreamExt};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
+/// Caught signals, as they arrive.
+pub trait Signals: Stream<Item = Signal> + Unpin {}
+
+impl<T: Stream<Item = Signal> + Unpin> Signals for T {}
+
+/// The status that a shell gives a command that this signal ended.
+pub fn killed_by(signal: i32) -> u8 {
+    128 + signal as u8
+}
+
 /// Catches these signals from now on. One that is ignored, as under `nohup`, stays so, for child
 /// processes too.
-pub fn catch(signals: &[Signal]) -> io::Result<impl Stream<Item = Signal> + Unpin + use<>> {
+pub fn catch(signals: &[Signal]) -> io::Result<impl Signals + use<>> {
     let mut streams = Vec::new();
     for &caught in signals.iter().filter(|signal| !is_ignored(**signal)) {
         let mut arrivals = signal(SignalKind::from_raw(caught.as_raw()))?;

@@ -1,15 +1,14 @@
 //! `keepfs sync`: waits for a mount's commits, or sends the journals that dead mounts left.
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{bail, ensure};
 
 use super::connect::{Connect, Use, state_dir};
+use super::control;
 use super::place::Place;
-use super::status::read_control_file;
+use super::progress::counted;
 use crate::commit::Journals;
-use crate::fs::SYNC_FILE;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,19 +30,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Place::Local(dir) => {
             let has_flags = !args.from_host.is_empty() || !args.connect.is_default();
             ensure!(!has_flags, "flags apply to keep:UUID only: a mount has its own");
-            wait(dir)?;
+            control::sync(dir)?;
         }
         Place::Stored(address) => send_journals(&args, &address.id).await?,
         Place::New(_) => bail!("expected a directory in a mount, or keep:UUID"),
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Returns once all that the mount has accepted is stored.
-pub fn wait(dir: &Path) -> anyhow::Result<()> {
-    let failure = read_control_file(dir, SYNC_FILE)?;
-    ensure!(failure.is_empty(), "{}", String::from_utf8_lossy(&failure).trim_end());
-    Ok(())
 }
 
 async fn send_journals(args: &Args, id: &str) -> anyhow::Result<()> {
@@ -57,7 +49,7 @@ async fn send_journals(args: &Args, id: &str) -> anyhow::Result<()> {
     connection.close().await?;
     opened?;
     let stats = collections.stats();
-    eprintln!("keepfs: sent {} changes to {id}", stats.committed);
+    eprintln!("keepfs: sent {} to {id}", counted(stats.committed, "change"));
     ensure!(stats.errors == 0, "not every journal could be sent: see above");
     ensure!(
         journals.count() == 0,

@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::mounts::{self, Mounted};
-use super::{status, sync, values};
+use super::{control, values};
 
 /// For the process to end once all is stored.
 const EXIT_PATIENCE: Duration = Duration::from_secs(3);
@@ -103,9 +103,9 @@ fn finish(dir: &Path) -> (Option<OwnedFd>, anyhow::Result<()>) {
              collections, or `keepfs sync keep:UUID`, sends what its journal holds"
         );
     }
-    let Ok(status) = status::read(dir) else { return (None, Ok(())) };
+    let Ok(status) = control::status(dir) else { return (None, Ok(())) };
     let pid = Pid::from_raw(status.pid as i32);
-    (pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()), sync::wait(dir))
+    (pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok()), control::sync(dir))
 }
 
 fn time_until(deadline: Instant) -> Duration {

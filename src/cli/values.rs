@@ -1,5 +1,6 @@
 //! Parsers for the values of flags.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -22,4 +23,13 @@ pub fn bytes(text: &str) -> anyhow::Result<u64> {
 /// Made absolute, since a mount that detaches leaves its working directory.
 pub fn path(text: &str) -> std::io::Result<PathBuf> {
     std::path::absolute(text)
+}
+
+pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
+    text.to_socket_addrs().context("expected HOST:PORT")?.next().context("no such host")
+}
+
+/// The items of a list that was typed with spaces or a trailing comma.
+pub fn tidy_list(items: &[String]) -> Vec<String> {
+    items.iter().map(|item| item.trim().to_owned()).filter(|item| !item.is_empty()).collect()
 }

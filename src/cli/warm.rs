@@ -12,8 +12,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use walkdir::WalkDir;
 
 use super::connect::{Connect, Use};
+use super::control;
 use super::place::{Address, Place};
-use super::{progress, status};
+use super::progress::{self, counted};
 use crate::commit::Collections;
 
 const AT_ONCE: usize = 8;
@@ -88,13 +89,13 @@ async fn fetch(collections: &Collections, addresses: &[&Address]) -> anyhow::Res
     bar.finish_and_clear();
     fetched?;
     check_room()?;
-    eprintln!("{count} blocks ({}) are in the cache.", ByteSize(bytes));
+    eprintln!("The cache has {} ({}).", counted(count as u64, "block"), ByteSize(bytes));
     Ok(())
 }
 
 async fn read_through_mount(path: &Path) -> anyhow::Result<()> {
     let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
-    status::read(path.parent().filter(|_| !path.is_dir()).unwrap_or(&path))?;
+    control::status(path.parent().filter(|_| !path.is_dir()).unwrap_or(&path))?;
     let mut files: Vec<_> = WalkDir::new(&path).into_iter().collect::<Result<_, _>>()?;
     files.retain(|found| found.file_type().is_file());
     let bytes = files.iter().filter_map(|file| file.metadata().ok()).map(|it| it.len()).sum();
@@ -112,6 +113,6 @@ async fn read_through_mount(path: &Path) -> anyhow::Result<()> {
     let read: anyhow::Result<()> = reads.buffer_unordered(AT_ONCE).try_collect().await;
     bar.finish_and_clear();
     read?;
-    eprintln!("Read {count} files ({}) through the mount.", ByteSize(bytes));
+    eprintln!("Read {} ({}) through the mount.", counted(count as u64, "file"), ByteSize(bytes));
     Ok(())
 }

@@ -104,7 +104,7 @@ fn a_second_run_copies_only_what_differs(flavor: Flavor) {
     assert_eq!(proxy.count(Request::is_block_read), 1);
 
     let updates = proxy.count(Request::is_update);
-    assert!(copy("src", &remote).contains("300 were already there"));
+    assert!(copy("src", &remote).contains("300 already there"));
     assert_eq!(
         (proxy.count(Request::is_update), proxy.count(Request::is_block_write)),
         (updates, 1)
@@ -203,7 +203,7 @@ fn a_file_of_scattered_extents_is_put_together() {
     let expected: Vec<_> =
         starts.flat_map(|(block, at)| blocks[block][at..][..4096].to_vec()).collect();
     assert!(fs::read(node.join("f")).unwrap() == expected);
-    assert!(node.keepfs(&["cp", &source, "f"]).outcome().stderr.contains("1 were already there"));
+    assert!(node.keepfs(&["cp", &source, "f"]).outcome().stderr.contains("; 1 already there"));
 }
 
 #[test]

@@ -128,7 +128,7 @@ fn mistaken_arguments_are_explained() {
         (&["missing", "new:name"], "No such file"),
         (&[&keep(&site, "missing"), "out"], "no such file"),
         (&["a/f", "b/f", &keep(&site, "two/")], "two sources have"),
-        (&["--project=x", "a", &root], "new:NAME only"),
+        (&["--project=zzzzz-j7d0g-000000000000000", "a", &root], "new:NAME only"),
     ] {
         let error = node.keepfs(&["cp"]).args(words).fails();
         assert!(error.contains(cause), "{words:?}: {error}");

@@ -8,6 +8,7 @@ mod cp_safety;
 mod install;
 mod node;
 mod run;
+mod typed;
 mod write_back;
 
 use std::path::{Path, PathBuf};

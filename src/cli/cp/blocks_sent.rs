@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::arvados::Api;
@@ -18,7 +18,7 @@ pub struct BlocksSent {
 }
 
 impl BlocksSent {
-    pub fn open(state_dir: &std::path::Path, api: &Api, collection: &str, path: &str) -> Self {
+    pub fn open(state_dir: &Path, api: &Api, collection: &str, path: &str) -> Self {
         // A signature is good for one API token only.
         let key = [api.settings().token.expose(), collection, path].join("\0");
         let log = state_dir.join("uploads").join(Digest::of(key.as_bytes()).to_string());

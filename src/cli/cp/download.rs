@@ -5,13 +5,11 @@ use std::fs::File;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-
 use parking_lot::Mutex;
 
 use super::entries::Entry;
 use super::local::{Partial, Root, read_at, set_meta};
 use super::transfer::{Thread, Transfer};
-
 use crate::manifest::{Extent, Extents, MAX_BLOCK_SIZE, path};
 
 /// So many small files of one block make a job, so that the threads share a block of many.

@@ -12,7 +12,6 @@ use walkdir::WalkDir;
 
 use super::local::is_partial_name;
 use super::transfer::Transfer;
-
 use crate::cli::place::Place;
 use crate::commit::{Collections, is_reserved_name};
 use crate::fs::SYMLINK_SUFFIX;
@@ -47,7 +46,7 @@ impl Entry {
         matches!(self.data, Data::Dir)
     }
 
-    /// None for what is local.
+    /// Empty for what is local.
     pub fn extents(&self) -> &[Extent] {
         match &self.data {
             Data::Stored(extents) => extents,

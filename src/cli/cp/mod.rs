@@ -3,7 +3,6 @@
 //! A copy compares bytes to tell what is already there, so running it again finishes it.
 
 mod blocks_sent;
-
 mod download;
 mod entries;
 mod fetcher;
@@ -21,10 +20,9 @@ use rustix::process::Signal;
 use self::entries::{Source, Target};
 use self::transfer::Transfer;
 use self::upload::Upload;
-use super::child::killed_by;
 use super::connect::{Connect, Use};
 use super::place::{Address, NewCollections, Place};
-use super::signals;
+use super::signals::{self, killed_by};
 use crate::commit::Collections;
 
 #[derive(clap::Args)]

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::fetcher::{Fetcher, is_lost_block};
 use super::local::LastDir;
 use crate::blocks::Blocks;
-use crate::cli::progress;
+use crate::cli::progress::{self, counted};
 use crate::commit;
 use crate::manifest::MAX_BLOCK_SIZE;
 
@@ -138,8 +138,8 @@ impl Transfer {
         self.bar.finish_and_clear();
         if !self.is_quiet {
             eprintln!(
-                "Copied {} files ({}) in {:.1} s; {} were already there.",
-                self.copied.into_inner(),
+                "Copied {} ({}) in {:.1} s; {} already there.",
+                counted(self.copied.into_inner(), "file"),
                 ByteSize(self.copied_bytes.into_inner()),
                 self.started.elapsed().as_secs_f64(),
                 self.skipped.into_inner(),
@@ -148,7 +148,10 @@ impl Transfer {
         match (self.stop.is_cancelled(), self.failures.into_inner()) {
             (false, 0) => return true,
             (false, count) => {
-                eprintln!("keepfs: the copy is not complete: see the {count} errors above")
+                eprintln!(
+                    "keepfs: the copy is not complete: see the {} above",
+                    counted(count, "error")
+                )
             }
             (true, _) => eprintln!(
                 "keepfs: the copy stopped early. Copy to the same place again to finish it"

@@ -82,6 +82,7 @@ pub struct Life {
 
     /// Mount, run this command, and unmount. Put it last, or end it with -- DIR
     #[arg(long, value_name = "CMD", num_args = 1.., allow_hyphen_values = true)]
+    #[arg(conflicts_with_all = ["unmount", "unmount_all"])]
     exec: Vec<OsString>,
 
     /// First unmount any FUSE mount on DIR
@@ -116,7 +117,7 @@ pub struct Reports {
     pub crunchstat_interval: Option<Duration>,
 
     /// Serve Prometheus metrics at http://ADDR/metrics
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = values::address)]
     pub metrics: Option<SocketAddr>,
 }
 

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 
-use crate::arvados::kind;
-use crate::cli::place::collection_id;
+use crate::cli::place::{collection_id, project_uuid};
 use crate::fs::Entry;
 use crate::fs::views::{Fixed, Views};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("mode"))]
 pub struct Layout {
-    /// home, shared, by_id and by_tag [default; with --local, the collection named "default"]
+    /// home, shared, by_id and by_tag [default, except with --local]
     #[arg(long, group = "mode")]
     all: bool,
 
@@ -41,7 +40,7 @@ pub struct Layout {
     #[arg(long, group = "mode")]
     by_tag: bool,
 
-    /// One collection
+    /// One collection [default with --local: the one named "default"]
     #[arg(long, group = "mode", value_name = "UUID_OR_HASH", value_parser = collection_id)]
     collection: Option<String>,
 
@@ -154,12 +153,4 @@ async fn custom(views: &Arc<Views>, parts: BTreeMap<&str, Part>) -> anyhow::Resu
         entries.push((name.to_owned(), entry));
     }
     Ok(Fixed::entry(entries))
-}
-
-fn project_uuid(text: &str) -> anyhow::Result<String> {
-    ensure!(
-        matches!(kind::of(text.trim()), Some(kind::GROUP | kind::USER)),
-        "expected a project's uuid (zzzzz-j7d0g-0123456789abcde)"
-    );
-    Ok(text.trim().to_owned())
 }

@@ -4,6 +4,7 @@ mod args;
 mod crunchstat;
 mod detach;
 mod layout;
+mod metrics;
 
 use std::ffi::OsString;
 use std::fs;
@@ -15,16 +16,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use futures::{Stream, StreamExt, future};
-use rustix::process::{Pid, Signal, kill_process};
+use futures::{StreamExt, future};
+use rustix::process::Signal;
 use sd_notify::NotifyState;
 use tokio::time::timeout;
 
 pub use args::Args;
 use detach::{Caller, Side};
 
-use super::connect::{self, Connect, Connection, Use};
-use super::{child, logging, mounts, signals, status, unmount};
+use super::child::{self, Child};
+use super::connect::{Connection, Use};
+use super::signals::Signals;
+use super::{logging, mounts, unmount, values};
 use crate::fs::Fs;
 use crate::fs::views::{self, Views};
 use crate::fuse;
@@ -51,7 +54,7 @@ pub fn run(args: &Args, name: Name) -> anyhow::Result<ExitCode> {
     }
     args.layout.check()?;
     ensure!(args.is_writable() || !args.write_back, "--write-back needs --read-write");
-    check_hides_nothing(&args.connect, &dir)?;
+    args.connect.check_not_hidden_by(&dir)?;
     let caller = match life.foreground || !command.is_empty() {
         true => None,
         // SAFETY: no thread has been started yet.
@@ -74,29 +77,6 @@ pub fn run(args: &Args, name: Name) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// A mount that needs a file beneath itself would wait for itself.
-pub fn check_hides_nothing(connect: &Connect, dir: &Path) -> anyhow::Result<()> {
-    let own_dirs = [
-        ("store", connect.local.clone()),
-        ("disk cache", connect.cache_dir()?),
-        ("state directory", Some(connect::state_dir()?)),
-    ];
-    for (what, own) in own_dirs.into_iter().filter_map(|(what, own)| Some((what, own?))) {
-        let is_hidden = mounts::resolve(&own)?.starts_with(dir);
-        ensure!(!is_hidden, "a mount on {dir:?} would hide its own {what}, {own:?}");
-    }
-    Ok(())
-}
-
-/// Takes off a mount whose process has gone, and refuses to cover a live one.
-pub fn vacate(dir: &Path) -> anyhow::Result<()> {
-    while let Some(mounted) = mounts::at(dir)?.filter(mounts::Mounted::is_fuse) {
-        ensure!(mounts::is_dead(dir), "{dir:?} is mounted already: unmount it, or pass --replace");
-        mounted.force_off()?;
-    }
-    Ok(())
-}
-
 async fn serve(
     args: &Args,
     name: Name,
@@ -112,7 +92,7 @@ async fn serve(
     {
         tracing::warn!("{error:#}");
     }
-    vacate(dir)?;
+    ensure!(mounts::vacate(dir)?, "{dir:?} is mounted already: unmount it, or pass --replace");
     if connection.embedded.is_some() {
         fs::create_dir_all(dir).with_context(|| format!("cannot make {dir:?}"))?;
     }
@@ -150,10 +130,9 @@ async fn serve(
 }
 
 async fn filesystem(args: &Args, name: Name, connection: &Connection) -> anyhow::Result<Arc<Fs>> {
-    let classes = args.storage_classes.iter().map(|class| class.trim().to_owned());
     let options = views::Options {
         filters: args.filters.clone().unwrap_or_default(),
-        storage_classes: classes.filter(|class| !class.is_empty()).collect(),
+        storage_classes: values::tidy_list(&args.storage_classes),
         slash: args.fsns.clone(),
     };
     let views = Views::new(connection.collections.clone(), options);
@@ -171,7 +150,7 @@ fn start_reports(args: &Args, fs: &Arc<Fs>) -> anyhow::Result<()> {
     if let Some(address) = args.reports.metrics {
         let listener = TcpListener::bind(address);
         let listener = listener.with_context(|| format!("--metrics cannot listen on {address}"))?;
-        status::metrics::serve(listener, fs.clone())?;
+        metrics::serve(listener, fs.clone())?;
     }
     if let Some(every) = args.reports.crunchstat_interval.filter(|every| !every.is_zero()) {
         tokio::spawn(crunchstat::report(fs.clone(), every));
@@ -180,29 +159,13 @@ fn start_reports(args: &Args, fs: &Arc<Fs>) -> anyhow::Result<()> {
 }
 
 /// Returns the status that arv-mount would: 256 − N for signal N, or the errno if it cannot start.
-async fn execute(
-    command: &[OsString],
-    mut signals: impl Stream<Item = Signal> + Unpin,
-) -> anyhow::Result<u8> {
-    let mut child = match tokio::process::Command::new(&command[0]).args(&command[1..]).spawn() {
-        Ok(child) => child,
-        Err(error) => {
-            eprintln!("keepfs: cannot run {:?}: {error}", command[0]);
-            return Ok(error.raw_os_error().unwrap_or(1) as u8);
+async fn execute(command: &[OsString], mut signals: impl Signals) -> anyhow::Result<u8> {
+    let status = match Child::start(command) {
+        Ok(mut child) => {
+            let exit = child.wait(&mut signals).await?;
+            exit.signal().map_or(exit.code(), |signal| Some(-signal))
         }
+        Err(error) => error.raw_os_error(),
     };
-    loop {
-        tokio::select! {
-            status = child.wait() => {
-                let status = status.context("cannot wait for the command")?;
-                return Ok(status.signal().map_or(status.code().unwrap_or(1), |it| -it) as u8);
-            }
-            Some(signal) = signals.next() => {
-                let pid = child.id().and_then(|pid| Pid::from_raw(pid as i32));
-                if let Some(pid) = pid.filter(|_| !signals::is_from_terminal(signal)) {
-                    kill_process(pid, signal).ok();
-                }
-            }
-        }
-    }
+    Ok(status.unwrap_or(1) as u8)
 }

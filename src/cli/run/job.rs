@@ -1,13 +1,16 @@
 //! When a job is over: its command has ended, and so has all that the command started.
 
 use std::ffi::OsString;
+use std::process::ExitStatus;
 use std::time::Duration;
 
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use rustix::process::Signal;
+use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::cli::child::{Child, descendants, stop_descendants};
+use crate::cli::child::{Child, descendants, not_started, shell_status, stop_descendants};
+use crate::cli::signals::Signals;
 use crate::fs::Fs;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -33,27 +36,14 @@ impl Job<'_> {
     pub async fn run(
         &self,
         command: &[OsString],
-        signals: &mut (impl Stream<Item = Signal> + Unpin),
+        signals: &mut impl Signals,
     ) -> anyhow::Result<Ending> {
         let mut child = match Child::start(command) {
             Ok(child) => child,
-            Err(status) => return Ok(Ending { status, is_cut_short: false }),
+            Err(error) => return Ok(Ending { status: not_started(&error), is_cut_short: false }),
         };
-        let mut deadline = None;
-        let status = loop {
-            tokio::select! {
-                status = child.status() => break status?,
-                Some(signal) = signals.next() => {
-                    child.pass_on(signal);
-                    deadline = deadline.or(is_termination(signal).then(|| self.end_of_grace()));
-                }
-                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    tracing::warn!("the command is still running after its --grace, so it is killed");
-                    stop_descendants(Duration::ZERO).await;
-                    break child.status().await?;
-                }
-            }
-        };
+        let (exit, deadline) = self.await_command(&mut child, signals).await;
+        let status = shell_status(exit?);
         if self.outputs.is_empty() {
             return Ok(Ending { status, is_cut_short: false });
         }
@@ -72,6 +62,29 @@ impl Job<'_> {
         Ok(Ending { status, is_cut_short })
     }
 
+    /// Also returns the end of the grace period, if the command was told to terminate.
+    async fn await_command(
+        &self,
+        child: &mut Child,
+        signals: &mut impl Signals,
+    ) -> (anyhow::Result<ExitStatus>, Option<Instant>) {
+        let deadline = SetOnce::new();
+        let mut signals = signals.inspect(|signal| {
+            if is_termination(*signal) {
+                let _ = deadline.set(self.end_of_grace());
+            }
+        });
+        let exit = tokio::select! {
+            exit = child.wait(&mut signals) => exit,
+            () = async { sleep_until(*deadline.wait().await).await } => {
+                tracing::warn!("the command is still running after its --grace, so it is killed");
+                stop_descendants(Duration::ZERO).await;
+                child.wait(&mut signals).await
+            }
+        };
+        (exit, deadline.get().copied())
+    }
+
     fn end_of_grace(&self) -> Instant {
         Instant::now() + self.grace
     }
@@ -81,11 +94,7 @@ impl Job<'_> {
     }
 
     /// Returns whether they were still writing when the wait ended.
-    async fn await_leftovers(
-        &self,
-        end: Instant,
-        signals: &mut (impl Stream<Item = Signal> + Unpin),
-    ) -> bool {
+    async fn await_leftovers(&self, end: Instant, signals: &mut impl Signals) -> bool {
         let calls = || -> u64 {
             self.outputs.iter().flat_map(|fs| fs.status().calls).map(|(_, it)| it.count).sum()
         };

@@ -4,6 +4,7 @@ mod job;
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::process::ExitCode;
@@ -18,12 +19,12 @@ use tokio::time::timeout;
 
 use self::job::{Ending, Job};
 use super::connect::{Connect, Connection, Use};
-use super::place::{NewCollections, collection_id, new_name};
-use super::{child, mount, mounts, values};
+use super::place::{NewCollections, collection_id, collection_uuid, new_name};
+use super::{child, mounts, values};
 use crate::commit::Collections;
 use crate::fs::{Entry, Fs};
 use crate::fuse;
-use crate::manifest::{is_portable_data_hash, now_nanos};
+use crate::manifest::now_nanos;
 
 /// `EX_IOERR` of sysexits.h.
 const NOT_STORED: u8 = 74;
@@ -86,10 +87,9 @@ fn input(text: &str) -> anyhow::Result<Binding> {
 
 fn output(text: &str) -> anyhow::Result<Binding> {
     let (dir, id) = split(text)?;
-    ensure!(!is_portable_data_hash(id), "a collection that is named by its hash cannot change");
     let wanted = match id.strip_prefix("new:") {
         Some(name) => Wanted::NewOutput(new_name(name)?),
-        None => Wanted::Output(collection_id(id)?),
+        None => Wanted::Output(collection_uuid(id)?),
     };
     Ok(Binding { dir, wanted })
 }
@@ -129,7 +129,7 @@ fn check_dirs(connect: &Connect, bindings: &[&Binding]) -> anyhow::Result<()> {
     for (index, Binding { dir, .. }) in bindings.iter().enumerate() {
         // The command would stay in the local directory under the mount, and write there.
         ensure!(!here.starts_with(dir), "cannot mount on {dir:?}: the working directory is in it");
-        mount::check_hides_nothing(connect, dir)?;
+        connect.check_not_hidden_by(dir)?;
         for Binding { dir: other, .. } in &bindings[..index] {
             let overlap = dir.starts_with(other) || other.starts_with(dir);
             ensure!(!overlap, "cannot mount on both {other:?} and {dir:?}");
@@ -141,7 +141,7 @@ fn check_dirs(connect: &Connect, bindings: &[&Binding]) -> anyhow::Result<()> {
 /// Jobs that start together must not mount on top of each other, and see each other's outputs.
 fn reserve(Binding { dir, wanted }: &Binding) -> anyhow::Result<File> {
     let taken = || format!("{dir:?} is in use: give each job a directory of its own");
-    mount::vacate(dir).map_err(|_| anyhow::Error::msg(taken()))?;
+    ensure!(mounts::vacate(dir)?, taken());
     let reservation = fs::create_dir_all(dir).and_then(|()| File::open(dir));
     let reservation = reservation.with_context(|| format!("cannot make the directory {dir:?}"))?;
     let is_mounted = mounts::at(dir)?.is_some_and(|mounted| mounted.is_fuse());
@@ -261,7 +261,6 @@ async fn with_reminder<T>(staged: &[Staged], storing: impl Future<Output = T>) -
 }
 
 fn print(args: &Args, outputs: &[Stored], status: u8) {
-    use std::io::Write;
     let line = |it: &Stored| {
         format!("{} {} {}\n", it.uuid, it.portable_data_hash.as_deref().unwrap_or("-"), it.dir)
     };

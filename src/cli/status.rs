@@ -1,16 +1,14 @@
 //! `keepfs status`: what a mount is doing.
 
-pub mod metrics;
-
 use std::io::{self, ErrorKind, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 
-use crate::fs::{STATUS_FILE, Status};
+use super::control;
+use crate::fs::Status;
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 
@@ -32,7 +30,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let clears = args.watch && !args.json && io::stdout().is_terminal();
     let mut earlier: Option<(Instant, Status)> = None;
     loop {
-        let status = read(&args.dir)?;
+        let status = control::status(&args.dir)?;
         let text = if args.json {
             serde_json::to_string(&status)? + "\n"
         } else {
@@ -45,22 +43,6 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         tokio::time::sleep(WATCH_EVERY).await;
     }
-}
-
-pub fn read(dir: &Path) -> anyhow::Result<Status> {
-    serde_json::from_slice(&read_control_file(dir, STATUS_FILE)?)
-        .context("cannot understand the mount's status; is it another version of keepfs?")
-}
-
-/// Reads one of the unlisted files that a mount has in every directory.
-pub fn read_control_file(dir: &Path, name: &str) -> anyhow::Result<Vec<u8>> {
-    std::fs::read(dir.join(name)).map_err(|error| match error.kind() {
-        ErrorKind::NotFound if dir.is_dir() => anyhow!("{dir:?} is not in a keepfs mount"),
-        ErrorKind::NotConnected => {
-            anyhow!("the mount on {dir:?} has died: clear it with `keepfs unmount`")
-        }
-        _ => anyhow!("{dir:?}: {error}"),
-    })
 }
 
 /// The rates are since `earlier`, or else since the mount started.
