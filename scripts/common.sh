@@ -36,11 +36,12 @@ install_basics() {
 }
 
 # Builds the binary with the given Cargo profile, and prints its path.
-build() {
-    cargo build --locked --manifest-path "$checkout/Cargo.toml" --bin keepfs \
-        --message-format json-render-diagnostics --profile "$1" |
+build() (
+    # Cargo looks for .cargo/config.toml from the working directory, not from the manifest.
+    cd "$checkout" || exit
+    cargo build --locked --bin keepfs --message-format json-render-diagnostics --profile "$1" |
         sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
-}
+)
 
 use_tools() {
     "$checkout/scripts/install-tools"

@@ -59,7 +59,12 @@ fn the_packages_install_and_mount() {
         echo "$PWD/store $PWD/mnt keepfs ro,refresh_time=5,nofail,x-systemd.automount 0 0" > /etc/fstab
         mount -a; mount -a; findmnt -no FSTYPE mnt; cat mnt/file
         if touch mnt/other; then exit 1; fi
+        if mount -o remount,rw "$PWD/mnt"; then exit 1; fi
+        kill -KILL "$(keepfs status mnt | awk '/^Process/ {{ print $2 + 0 }}')"
+        while stat -f mnt >&2; do sleep 0.02; done
+        mount "$PWD/mnt"; test -s mnt/file
         umount mnt
+        test -e /usr/share/doc/keepfs/docs/performance.svg
         PATH=/usr/lib/keepfs/bin:$PATH arv-mount --local store mnt --exec cat mnt/file
         test ! -e /usr/bin/arv-mount
         zgrep -q 'write\\-back' /usr/share/man/man1/keepfs-mount.1.gz
