@@ -1,5 +1,6 @@
 //! `keepfs serve`: runs the server, and writes the settings that lead a client to it.
 
+use std::env;
 use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -61,10 +62,11 @@ pub(super) struct StoreArgs {
 impl StoreArgs {
     pub fn location(self) -> anyhow::Result<Location> {
         let Self { data, database, blocks } = self;
-        let location = Location { data, database, blocks };
         // A variable that names one store must not divert a command that names another.
-        let is_diverted = location.database.is_some()
-            && location.database == std::env::var("KEEPFS_DATABASE").ok();
+        let blocks = blocks.or_else(|| env::var("KEEPFS_BLOCKS").ok().filter(|_| data.is_none()));
+        let location = Location { data, database, blocks };
+        let is_diverted =
+            location.database.is_some() && location.database == env::var("KEEPFS_DATABASE").ok();
         anyhow::ensure!(
             !(is_diverted && location.has_embedded_database()),
             "--data names a store with its own database, and KEEPFS_DATABASE another: drop one"

@@ -64,3 +64,20 @@ fn a_command_that_would_not_run_is_refused() {
     let error = keepfs().args(["mount", "--unmount", "dir", "--exec", "true"]).fails();
     assert!(error.contains("cannot be used with"), "{error}");
 }
+
+#[test]
+fn variables_name_a_store_and_do_not_divert_one_that_a_flag_names() {
+    let (postgres, dir) = (Postgres::start(), scratch());
+    let blocks = format!("file://{}/blocks", dir.path().display());
+    let variables = [("KEEPFS_DATABASE", postgres.new_database()), ("KEEPFS_BLOCKS", blocks)];
+    let mut serve = keepfs();
+    serve.args(["serve", "--listen=127.0.0.1:0", "--settings=ready"]).current_dir(&dir);
+    serve.envs(variables.clone());
+    let mut server = Process::spawn("the server", serve);
+    server.wait_until_ready(|| dir.path().join("ready").exists());
+    assert!(dir.path().join("blocks/keepfs-store").exists());
+
+    let other = Server::start(Flavor::Ours);
+    other.store.command(&["admin", "check"]).envs([variables[1].clone()]).succeeds();
+    assert!(other.store.command(&["admin", "check"]).envs(variables).fails().contains("drop one"));
+}
