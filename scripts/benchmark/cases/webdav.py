@@ -1,9 +1,8 @@
 """The server through WebDAV."""
 
 import dataclasses
+import multiprocessing
 import os
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -20,30 +19,42 @@ def busy_seconds() -> float:
     return sum(map(int, [user, nice, system, *interrupts])) / os.sysconf("SC_CLK_TCK")
 
 
-def upload(settings: Mapping[str, str], uuid: str, files: list[tuple[str, bytes]]) -> None:
-    api = Api(settings)
-    for name, content in files:
-        api.request("PUT", f"{settings['KEEPFS_WEBDAV_URL']}/c={uuid}/{name}", content)
-
-
 def uploads(run: Run, uploaders: int) -> None:
     """The CPU time is the whole machine's, which shows whether it is saturated."""
-    files, uuid = small_files(3200), run.api.collection()
-    shares = [list(files.items())[index::uploaders] for index in range(uploaders)]
-    with ProcessPoolExecutor(uploaders) as pool:
-        send = partial(upload, dict(run.settings), uuid)
-        list(pool.map(send, [[]] * uploaders))
-        with run.timed():
-            before = busy_seconds()
-            list(pool.map(send, shares))
-            busy = busy_seconds() - before
+    files, uuid = small_files(6400), run.api.collection()
+    names, folder = list(files), f"{run.settings['KEEPFS_WEBDAV_URL']}/c={uuid}/"
+    forking = multiprocessing.get_context("fork")
+    taken, together = forking.Value("i"), forking.Barrier(uploaders + 1, timeout=300)
+
+    def take() -> int:
+        with taken.get_lock():
+            taken.value += 1
+            return min(int(taken.value) - 1, len(names))
+
+    def upload() -> None:
+        api = Api(run.settings)
+        together.wait()
+        together.wait()
+        for number in iter(take, len(names)):
+            api.request("PUT", folder + names[number], files[names[number]])
+        together.wait()
+
+    for _ in range(uploaders):
+        forking.Process(target=upload, daemon=True).start()
+    # All are connected before the clock starts, and all upload until it stops.
+    together.wait()
+    with run.timed():
+        before = busy_seconds()
+        together.wait()
+        together.wait()
+        busy = busy_seconds() - before
     run.sample = run.sample and dataclasses.replace(run.sample, cpu_seconds=busy)
     run.api.check(uuid, files)
 
 
 for count, who in [(1, "one uploader"), (16, "16 uploaders")]:
     servers = {OURS: Target(), Setup(postgres=True): Target()}
-    title = f"WebDAV: 3,200 small files from {who}"
+    title = f"WebDAV: 6,400 small files from {who}"
     Case(f"webdav-{count}", title, "webdav", servers, peer=False)(partial(uploads, uploaders=count))
 
 
