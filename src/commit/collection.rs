@@ -50,7 +50,19 @@ impl Collection {
 
     /// Whether this process takes changes to it. The server has the last word.
     pub fn is_writable(&self) -> bool {
-        !self.is_immutable() && self.replica.context.options.writable
+        self.replica.context.options.writable && self.check_changeable().is_ok()
+    }
+
+    /// Another cluster refuses blocks that are signed here, and its replies to an update have
+    /// signatures that are of no use here.
+    fn check_changeable(&self) -> Result<(), Error> {
+        match self.replica.kind {
+            Kind::Immutable => Err(Error::Immutable),
+            Kind::Mutable if !self.replica.context.api.cluster().is_home_of(self.id()) => {
+                Err(Error::Remote(self.id().to_owned()))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether changes are accepted before they are stored: see [`Self::defer`].
@@ -117,6 +129,7 @@ impl Collection {
 
     /// Asks the server whether we may write to it.
     pub async fn check_permission(&self) -> Result<(), Error> {
+        self.check_changeable()?;
         self.replica.check_permission().await
     }
 
@@ -172,10 +185,9 @@ impl Collection {
     pub(super) async fn queue(&self) -> Result<&Queue, Error> {
         let start = || async {
             let replica = &self.replica;
-            match replica.kind {
-                Kind::Immutable => return Err(Error::Immutable),
-                Kind::Mutable => replica.context.api.cluster().check_writable()?,
-                Kind::Scratch => {}
+            self.check_changeable()?;
+            if replica.kind == Kind::Mutable {
+                replica.context.api.cluster().check_writable()?;
             }
             let (_, placement) = tokio::try_join!(self.tree(), self.placement())?;
             let journaled = replica.kind == Kind::Mutable && replica.context.options.write_back;

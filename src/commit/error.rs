@@ -40,6 +40,8 @@ pub enum Error {
     Changes(String, manifest::DeltaError),
     #[error("a collection that is named by its hash cannot change")]
     Immutable,
+    #[error("collection {0} is another cluster's: set ARVADOS_API_HOST to that one to write to it")]
+    Remote(String),
     #[error("--conditional-put-mode is mandate_token and no token was granted: {0}")]
     NoToken(String),
     #[error("the server has not answered an update")]

@@ -61,7 +61,7 @@ impl From<commit::Error> for Error {
             commit::Error::Refused(Refusal::NotEmpty) => Self::NotEmpty,
             commit::Error::Refused(Refusal::NotADirectory) => Self::NotADirectory,
             commit::Error::Refused(Refusal::Clash) => Self::Clash,
-            commit::Error::Immutable => Self::ReadOnly,
+            commit::Error::Immutable | commit::Error::Remote(_) => Self::ReadOnly,
             error => Self::Store(error),
         }
     }
