@@ -163,7 +163,7 @@ impl Backend {
         if claims.is_look_old() {
             replica.refresh().await?;
         }
-        if !claims.undone().is_empty() {
+        if claims.has_undone() {
             claims.abandon();
             return Ok(Outcome::default());
         }
@@ -222,7 +222,7 @@ impl Backend {
     /// Stored changes that have to be made again, before any others.
     pub fn take_undone(&mut self) -> Vec<Queued> {
         let claims = self.claims.as_mut().filter(|_| self.doubt.is_none());
-        claims.map(|claims| std::mem::take(claims.undone())).unwrap_or_default()
+        claims.map(Claims::take_undone).unwrap_or_default()
     }
 
     /// Until then, what is stored may yet turn out to be undone.

@@ -151,8 +151,9 @@ async fn pass_on_events(inner: Weak<Inner>, mut heard: Receiver<Event>) {
             (Err(RecvError::Closed), _) | (_, None) => return,
             (Ok(Event::Changed { uuid, portable_data_hash, version, .. }), Some(inner)) => {
                 let collection = inner.by_id.lock().get(&uuid).cloned();
-                collection
-                    .map(|it| it.replica.notice(Notice { version, hash: portable_data_hash }));
+                if let Some(collection) = collection {
+                    collection.replica.notice(Notice { version, hash: portable_data_hash });
+                }
             }
             (Ok(Event::Gap) | Err(RecvError::Lagged(_)), Some(inner)) => {
                 for collection in inner.all() {

@@ -1,15 +1,15 @@
 //! Committing to a keepfs server: one request that carries its own preconditions.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 
-use super::Error;
 use super::plan::Plan;
-use super::replica::{Replica, now_seconds};
+use super::replica::Replica;
+use super::{Error, clock};
 use crate::arvados::Resend;
 use crate::blocks::Packed;
 use crate::manifest::{self, DeltaReader, Dir, Update};
@@ -58,15 +58,13 @@ struct Reply {
     changes: String,
 }
 
-/// It starts with the time, in eight hex digits.
 pub(super) fn new_key() -> String {
-    format!("{:08x}{:024x}", now_seconds(), rand::random::<u128>() >> 32)
+    format!("{}{:024x}", clock::stamp(), rand::random::<u128>() >> 32)
 }
 
 /// A server remembers keys for 30 days.
 pub(super) fn may_be_forgotten(key: &str) -> bool {
-    let made = key.get(..8).and_then(|time| i64::from_str_radix(time, 16).ok());
-    made.is_none_or(|made| now_seconds() - made > 29 * 24 * 3600)
+    clock::age_of(key).is_some_and(|age| age > Duration::from_hours(29 * 24))
 }
 
 /// Returns the groups that the server refused.

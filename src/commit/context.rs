@@ -50,20 +50,6 @@ pub struct Options {
     pub state_dir: PathBuf,
 }
 
-impl Options {
-    pub fn new(state_dir: PathBuf) -> Self {
-        Self {
-            writable: false,
-            write_back: false,
-            on_conflict: OnConflict::default(),
-            put_mode: PutMode::default(),
-            refresh_time: Duration::from_secs(15),
-            tree_cache: 128 << 20,
-            state_dir,
-        }
-    }
-}
-
 /// Totals since the process started, except for `pending`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Stats {

@@ -7,6 +7,7 @@
 
 mod backend;
 mod change;
+mod clock;
 mod collection;
 mod collections;
 mod conditional;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::backend::Backend;
-use super::plan::{Edit, Edits, keys_beneath};
+use super::plan::{Edit, Edits, beneath};
 use super::replica::Replica;
 use crate::arvados::Placement;
 use crate::manifest::{BlockId, Extent, MAX_BLOCK_SIZE, Repack, path};
@@ -27,7 +27,7 @@ pub(super) struct Repacker {
     replica: Arc<Replica>,
     placement: Placement,
     /// The files that we wrote with small blocks, and those blocks.
-    paths: BTreeMap<String, ()>,
+    paths: BTreeSet<String>,
     blocks: HashSet<BlockId>,
     noted_at: Instant,
     preparing: Option<AbortOnDropHandle<Option<(usize, Segments)>>>,
@@ -66,8 +66,7 @@ impl Repacker {
                     written.insert(target.clone());
                 }
                 Edit::Move(from) => {
-                    let moved = keys_beneath(&self.paths, from)
-                        .chain(self.paths.get_key_value(from).map(|(path, ())| path));
+                    let moved = self.paths.range(beneath(from)).chain(self.paths.get(from));
                     written.extend(
                         moved.filter_map(|old| Some(path::join(target, path::beneath(old, from)?))),
                     );
@@ -75,7 +74,7 @@ impl Repacker {
                 _ => {}
             }
         }
-        self.paths.extend(written.into_iter().map(|path| (path, ())));
+        self.paths.extend(written);
     }
 
     pub fn due_at(&self) -> Option<Instant> {
@@ -125,7 +124,7 @@ impl Repacker {
         let (mut extents, mut seen, mut bytes) = (Vec::new(), HashSet::new(), 0);
         while bytes < MAX_BLOCK_SIZE
             && extents.len() < MOST_EXTENTS
-            && let Some((path, ())) = self.paths.pop_first()
+            && let Some(path) = self.paths.pop_first()
         {
             for extent in
                 tree.file(&path).iter().flat_map(|file| file.extents.iter()).filter(is_small)

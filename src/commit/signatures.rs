@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Error;
-use super::replica::{Kind, Replica, now_seconds};
+use super::clock::now_seconds;
+use super::replica::{Kind, Replica};
 use crate::blocks::{Content, Part};
 use crate::manifest::{BlockId, Extent, Locator};
 

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use futures::future::{BoxFuture, Shared};
 
-use super::Error;
 use super::inodes::{Body, Id, Inodes};
 use super::locks::Locks;
+use super::{Error, Ino};
 use crate::arvados::Placement;
 use crate::blocks::{Content, Draft, Reader};
 use crate::commit::{self, Change, Lineage};
@@ -166,6 +166,10 @@ impl Active {
 impl Inodes {
     pub fn file(&mut self, id: Id) -> Result<&mut Active, Error> {
         if let Body::Active(file) = &mut self[id].body { Ok(file) } else { Err(Error::BadHandle) }
+    }
+
+    pub fn file_at(&mut self, ino: Ino) -> Result<&mut Active, Error> {
+        self.file(self.id(ino)?)
     }
 
     /// The caller goes on to open or pin it.

@@ -1,12 +1,13 @@
 //! Reading and changing the bytes of open files.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
 use super::active::Unsaved;
 use super::{Error, Fs, Ino};
-use crate::blocks::{Content, Draft, Part};
+use crate::blocks::{Content, Draft, Part, Reader};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocate {
@@ -94,22 +95,27 @@ impl Fs {
         offset: u64,
         len: usize,
     ) -> Result<Vec<Bytes>, Error> {
+        enum Source {
+            Text(Bytes),
+            Draft(Arc<Reader>, Draft),
+            Base(Arc<Reader>, Content),
+        }
         let source = self.with(|inodes| {
             if let Some(text) = inodes.texts.get(&handle) {
                 let start = text.len().min(offset as usize);
-                return Ok(Err(text.slice(start..text.len().min(start + len))));
+                return Ok(Source::Text(text.slice(start..text.len().min(start + len))));
             }
-            let file = inodes.file(inodes.id(ino)?)?;
-            Ok::<_, Error>(Ok((
-                file.handle(handle)?.reader.clone(),
-                file.draft.clone(),
-                file.base.clone(),
-            )))
+            let file = inodes.file_at(ino)?;
+            let reader = file.handle(handle)?.reader.clone();
+            Ok::<_, Error>(match &file.draft {
+                Some(draft) => Source::Draft(reader, draft.clone()),
+                None => Source::Base(reader, file.base.clone().unwrap_or_default()),
+            })
         })?;
         Ok(match source {
-            Ok((reader, Some(draft), _)) => draft.read(&reader, offset, len).await?,
-            Ok((reader, None, base)) => reader.read(&base.unwrap_or_default(), offset, len).await?,
-            Err(text) => vec![text],
+            Source::Text(text) => vec![text],
+            Source::Draft(reader, draft) => draft.read(&reader, offset, len).await?,
+            Source::Base(reader, base) => reader.read(&base, offset, len).await?,
         })
     }
 
@@ -164,7 +170,6 @@ impl Fs {
             if appends { Unsaved::Appended } else { Unsaved::Rewritten },
         )?;
         let at = if appends { edit.draft.len() } else { offset };
-
         Ok((edit, at))
     }
 
@@ -206,9 +211,7 @@ impl Fs {
     }
 
     fn content(&self, ino: Ino) -> Result<Content, Error> {
-        self.with(|inodes| {
-            Ok(inodes.file(inodes.id(ino)?).map_err(|_| Error::Unsupported)?.content())
-        })
+        self.with(|inodes| Ok(inodes.file_at(ino).map_err(|_| Error::Unsupported)?.content()))
     }
 
     /// Copies references to blocks, and no data. Returns how many bytes that makes.

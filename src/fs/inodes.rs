@@ -16,6 +16,7 @@ use super::names::SYMLINK_SUFFIX;
 use super::special::Special;
 use super::volume::Volume;
 use super::{Error, Options, View};
+use crate::commit::Collection;
 use crate::manifest::{File, Meta, Name, Node};
 
 /// An inode's number for the kernel: 12 bits of alias, 20 of generation and 32 of [`Id`].
@@ -108,13 +109,17 @@ impl Directory {
     }
 }
 
+/// Two entries are the same if they lead to the same collection or view in memory.
+fn address<T: ?Sized>(shared: &Arc<T>) -> usize {
+    Arc::as_ptr(shared).addr()
+}
+
 impl Role {
-    /// The address of the collection or view, which says whether two entries are the same.
-    fn identity(&self) -> Option<usize> {
+    fn address(&self) -> Option<usize> {
         match self {
             Self::Inner => None,
-            Self::Root(volume) => Some(Arc::as_ptr(&volume.collection).addr()),
-            Self::View(view) => Some(Arc::as_ptr(view).addr()),
+            Self::Root(volume) => Some(address(&volume.collection)),
+            Self::View(view) => Some(address(view)),
         }
     }
 }
@@ -123,8 +128,8 @@ pub(super) struct Inodes {
     pub options: Options,
     table: Slab<Inode>,
     next_generation: u32,
-    /// By [`Role::identity`].
-    pub tops: HashMap<usize, Id>,
+    /// Views and the roots of collections, by [`address`].
+    tops: HashMap<usize, Id>,
     pub active: HashSet<Id>,
     pub listings: HashMap<u64, Listing>,
     /// What each open handle of a text file reads.
@@ -270,12 +275,20 @@ impl Inodes {
     }
 
     /// The inode, its parent, and so on up to a view or the root of a collection.
-    pub fn lineage(&self, id: Id) -> impl Iterator<Item = Id> {
+    pub fn ancestry(&self, id: Id) -> impl Iterator<Item = Id> {
         std::iter::successors(Some(id), |id| self[*id].parent)
     }
 
     pub fn top(&self, id: Id) -> Id {
-        self.lineage(id).last().unwrap_or(id)
+        self.ancestry(id).last().unwrap_or(id)
+    }
+
+    pub fn root_of(&self, collection: &Arc<Collection>) -> Option<Id> {
+        self.tops.get(&address(collection)).copied()
+    }
+
+    pub fn inode_of_view(&self, view: &Arc<dyn View>) -> Option<Id> {
+        self.tops.get(&address(view)).copied()
     }
 
     /// None outside collections.
@@ -293,7 +306,7 @@ impl Inodes {
 
     /// The path within its collection.
     pub fn path(&self, id: Id) -> String {
-        let mut names: Vec<&str> = self.lineage(id).map(|id| self[id].name.as_str()).collect();
+        let mut names: Vec<&str> = self.ancestry(id).map(|id| self[id].name.as_str()).collect();
         names.pop();
         names.reverse();
         names.join("/")
@@ -303,7 +316,7 @@ impl Inodes {
     pub fn insert(&mut self, parent: Option<Id>, name: &str, is_symlink: bool, body: Body) -> Id {
         let generation = self.next_generation;
         self.next_generation = (generation + 1) % GENERATIONS;
-        let identity = if let Body::Dir(dir) = &body { dir.role.identity() } else { None };
+        let address = if let Body::Dir(dir) = &body { dir.role.address() } else { None };
         let is_active = matches!(body, Body::Active(_));
         let index = self.table.insert(Inode {
             parent: None,
@@ -318,13 +331,17 @@ impl Inodes {
             body,
         });
         let id = Id(NonZeroU32::MIN.saturating_add(index as u32));
-        self.tops.extend(identity.map(|identity| (identity, id)));
+        self.tops.extend(address.map(|address| (address, id)));
         self.active.extend(is_active.then_some(id));
         if let Some(parent) = parent {
             self.attach(id, parent, name.into());
         }
         self.let_go(id);
         id
+    }
+
+    pub fn insert_top(&mut self, role: Role) -> Id {
+        self.insert(None, "", false, Body::directory(role, Meta::default()))
     }
 
     /// Gives an inode a name, which it takes from any other that has it.
@@ -370,10 +387,9 @@ impl Inodes {
             if self.table.get(id.index()).is_some_and(Inode::is_unused) {
                 self.detach(id, Link::Unlinked);
                 let inode = self.table.remove(id.index());
-                inode
-                    .as_dir()
-                    .and_then(|dir| dir.role.identity())
-                    .map(|identity| self.tops.remove(&identity));
+                if let Some(address) = inode.as_dir().and_then(|dir| dir.role.address()) {
+                    self.tops.remove(&address);
+                }
                 inode.parent.into_iter().for_each(|parent| self.lose_dependant(parent));
             }
         }

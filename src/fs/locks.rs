@@ -92,8 +92,7 @@ impl Fs {
         mode: Mode,
         give_up: Option<impl Future<Output = ()>>,
     ) -> Result<(), Error> {
-        let releasing = self
-            .with(|inodes| Some(inodes.file(inodes.id(ino).ok()?).ok()?.locks.releasing.clone()));
+        let releasing = self.with(|inodes| Some(inodes.file_at(ino).ok()?.locks.releasing.clone()));
         if let Some(releasing) = releasing {
             drop(releasing.lock().await);
         }
@@ -119,7 +118,7 @@ impl Fs {
             acquired => acquired?,
         }
         let were_held = self.with(|inodes| {
-            let locks = &mut inodes.file(inodes.id(ino)?)?.locks;
+            let locks = &mut inodes.file_at(ino)?.locks;
             let were_held = locks.are_held();
             match locks.held.iter_mut().find(|held| held.key == key) {
                 Some(held) => held.mode = mode,
@@ -143,8 +142,7 @@ impl Fs {
     }
 
     async fn show_latest(&self, volume: &Volume, ino: Ino) -> Result<(), Error> {
-        let turn =
-            self.with(|inodes| inodes.file(inodes.id(ino)?).map(|file| file.turn.clone()))?;
+        let turn = self.with(|inodes| inodes.file_at(ino).map(|file| file.turn.clone()))?;
         let has_stale_pages = {
             let _not_frozen = volume.paths.read().await;
             let _no_commit = turn.lock().await;

@@ -1,6 +1,5 @@
 //! From names to inodes.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::attributes::Permission;
@@ -11,7 +10,7 @@ use super::volume::Volume;
 use super::{Attr, Caller, Entry, Error, Fs, Ino};
 use crate::blocks::Content;
 use crate::commit::is_reserved_name;
-use crate::manifest::{Dir, Meta, Name, Node};
+use crate::manifest::{Dir, Name, Node};
 
 impl Inodes {
     /// A directory's entries in the tree. None are there if it exists only locally.
@@ -188,26 +187,16 @@ impl Fs {
         match (entry, view) {
             (Entry::Text(text), Some(view)) => inodes.text(view, name, Some(text), None),
             (Entry::Text(text), None) => inodes.insert(None, name, false, Body::Text(text, None)),
-            (Entry::View(view), _) => match inodes.tops.get(&Arc::as_ptr(&view).addr()) {
-                Some(id) => *id,
-                None => inodes.insert(
-                    None,
-                    "",
-                    false,
-                    Body::directory(Role::View(view), Meta::default()),
-                ),
-            },
+            (Entry::View(view), _) => {
+                inodes.inode_of_view(&view).unwrap_or_else(|| inodes.insert_top(Role::View(view)))
+            }
             (Entry::Collection { collection, mtime }, _) => {
-                let id = inodes.tops.get(&Arc::as_ptr(&collection).addr()).copied().unwrap_or_else(
-                    || {
-                        let role = Role::Root(Volume::new(self, collection));
-                        let id =
-                            inodes.insert(None, "", false, Body::directory(role, Meta::default()));
-                        // Loading the tree must not look like a change to those who are reading it.
-                        inodes[id].times().ctime = Some(mtime);
-                        id
-                    },
-                );
+                let id = inodes.root_of(&collection).unwrap_or_else(|| {
+                    let id = inodes.insert_top(Role::Root(Volume::new(self, collection)));
+                    // Loading the tree must not look like a change to those who are reading it.
+                    inodes[id].times().ctime = Some(mtime);
+                    id
+                });
                 inodes.refresh(id);
                 id
             }

@@ -58,7 +58,7 @@ impl Inodes {
     }
 }
 
-fn new_meta(mode: Option<u16>) -> Meta {
+pub(super) fn new_meta(mode: Option<u16>) -> Meta {
     Meta { mode, ..Meta::modified_at(manifest::now_nanos()) }
 }
 
@@ -224,9 +224,8 @@ impl Fs {
         if let Some(view) = self.view_to_change(parent)? {
             if let Entry::Collection { collection, .. } = view.lookup(&name).await? {
                 collection.sync().await?;
-                let root = Arc::as_ptr(&collection).addr();
                 let has_new_file = |inodes: &mut Inodes| {
-                    inodes.tops.get(&root).is_some_and(|root| inodes.has_local_children(*root))
+                    inodes.root_of(&collection).is_some_and(|root| inodes.has_local_children(root))
                 };
                 if self.with(has_new_file) {
                     return Err(Error::NotEmpty);

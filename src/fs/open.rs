@@ -7,11 +7,11 @@ use futures::FutureExt;
 use super::active::{Access, Active, Handle, Unsaved};
 use super::attributes::Permission;
 use super::inodes::{Body, Id, Inodes, Link};
+use super::namespace::new_meta;
 use super::volume::{Hold, Volume};
 use super::{Attr, Caller, Error, Fs, Ino};
 use crate::arvados::Placement;
 use crate::blocks::Content;
-use crate::manifest::{self, Meta};
 
 #[derive(Clone, Copy, Debug)]
 pub struct OpenFlags {
@@ -179,10 +179,7 @@ impl Fs {
     ) -> Result<(Attr, Opened), Error> {
         let name = self.options.decode_new(name)?;
         let volume = self.volume_for_new_file(parent, &name).await?;
-        let (collection, meta) = (
-            &volume.collection,
-            Meta { mode: Some(mode), ..Meta::modified_at(manifest::now_nanos()) },
-        );
+        let (collection, meta) = (&volume.collection, new_meta(Some(mode)));
         let placement = Some(collection.placement().await?);
         if flags.exclusive && !collection.defers() {
             let (id, _hold) =

@@ -93,7 +93,8 @@ struct Frozen<'a>(&'a Fs, Arc<Volume>);
 impl Frozen<'_> {
     fn thaw(&self, inodes: &mut Inodes) {
         let before = self.1.frozen.lock().take();
-        if let (Some(before), Some(now), Some(root)) = (before, self.1.tree(), self.1.root(inodes))
+        if let (Some(before), Some(now), Some(root)) =
+            (before, self.1.tree(), inodes.root_of(&self.1.collection))
         {
             inodes.follow(root, &before.diff(&now));
         }
@@ -209,7 +210,6 @@ impl Fs {
         }
         let changes = match (planned.mode, planned.stays_within()) {
             (RenameMode::Exchange, _) => self.with(|inodes| exchange(planned, inodes)),
-
             (_, true) => vec![Change::RenameDir { from, to, exclusive: planned.is_exclusive() }],
             (_, false) => {
                 let moved =
@@ -259,7 +259,7 @@ fn check_kinds(
     mode: RenameMode,
 ) -> Result<(), Error> {
     // Through two views of one collection, the kernel cannot see that a move would make a loop.
-    let contains = |outer: Id, inner: Id| inodes.lineage(inner).any(|id| id == outer);
+    let contains = |outer: Id, inner: Id| inodes.ancestry(inner).any(|id| id == outer);
     let is_dir = |id: Id| inodes[id].as_dir().is_some();
     match (target, mode) {
         _ if contains(source, new_parent) => Err(Error::Invalid),

@@ -31,9 +31,8 @@ struct Snapshot {
 impl Fs {
     /// One descriptor of a handle was closed by the process `lock_owner`.
     pub async fn flush(&self, ino: Ino, handle: u64, lock_owner: u64) -> Result<(), Error> {
-        let access = self.with(|inodes| {
-            inodes.file(inodes.id(ino)?)?.handle(handle).map(|handle| handle.access)
-        });
+        let access =
+            self.with(|inodes| inodes.file_at(ino)?.handle(handle).map(|handle| handle.access));
         let saved = if matches!(access, Ok(Access::Write | Access::ReadWrite)) {
             self.save_for_writer(ino, handle, false).await
         } else {
@@ -254,7 +253,7 @@ impl Fs {
     /// Commits a file for which there will be no other chance, or else saves its bytes on this host.
     /// A close that has failed is not tried again: its caller may have acted on that.
     pub(super) async fn save_for_good(&self, ino: Ino) {
-        let reported = self.with(|inodes| inodes.file(inodes.id(ino).ok()?).ok()?.reported.clone());
+        let reported = self.with(|inodes| inodes.file_at(ino).ok()?.reported.clone());
         let (cause, was_told) = match reported {
             Some(cause) => (cause, true),
             None => match self.save_now(ino).await {
@@ -299,7 +298,7 @@ impl Fs {
             }
             // Its close has failed, and its release is dealing with it.
             let has_failed = self.with(|inodes| {
-                let file = inodes.file(inodes.id(ino).ok()?).ok()?;
+                let file = inodes.file_at(ino).ok()?;
                 Some(file.reported.is_some() && !file.has_writers())
             }) == Some(true);
             if has_failed { Ok(()) } else { self.save_now(ino).await }

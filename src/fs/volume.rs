@@ -65,24 +65,24 @@ impl Volume {
             false => self.collection.commit(lineage, change).await.map(|()| None),
         }
     }
-
-    pub fn root(&self, inodes: &Inodes) -> Option<Id> {
-        inodes.tops.get(&Arc::as_ptr(&self.collection).addr()).copied()
-    }
 }
 
 impl Observer for Volume {
     fn changed(&self, differences: &[Difference]) {
         if let Some(fs) = self.fs.upgrade() {
-            fs.with(|inodes| self.root(inodes).map(|root| inodes.follow(root, differences)));
+            fs.with(|inodes| {
+                inodes.root_of(&self.collection).map(|root| inodes.follow(root, differences))
+            });
         }
     }
 
     fn open_contents(&self) -> Vec<Content> {
         let Some(fs) = self.fs.upgrade() else { return Vec::new() };
         fs.with(|inodes| {
-            let here =
-                inodes.active.iter().filter(|id| Some(inodes.top(**id)) == self.root(inodes));
+            let here = inodes
+                .active
+                .iter()
+                .filter(|id| Some(inodes.top(**id)) == inodes.root_of(&self.collection));
             let files = here.filter_map(|id| {
                 if let Body::Active(file) = &inodes[*id].body { Some(file) } else { None }
             });

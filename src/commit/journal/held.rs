@@ -3,41 +3,42 @@
 //! A signature holds for one API token and for a time, and only a collection that names the block
 //! can give another. Such a change stays in the journal while the others are sent.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use crate::blocks::{Content, Part};
 use crate::commit::Error;
 use crate::commit::change::{Change, Queued};
+use crate::commit::clock::now_seconds;
 use crate::commit::conflict::save_locally;
-use crate::commit::plan::keys_beneath;
-use crate::commit::replica::{Replica, now_seconds};
+use crate::commit::plan::beneath;
+use crate::commit::replica::Replica;
 use crate::commit::signatures::blocks_of;
 use crate::manifest::{Dir, Locator, path};
 
 /// The paths of a refused change, and of the later ones that have to stay with it.
 pub(in crate::commit) struct Held {
     tree: Dir,
-    paths: BTreeMap<String, ()>,
+    paths: BTreeSet<String>,
 }
 
 impl Held {
     pub fn behind(refused: &Change, tree: Dir) -> Self {
-        Self { tree, paths: refused.paths().map(|path| (path.to_owned(), ())).collect() }
+        Self { tree, paths: refused.paths().map(str::to_owned).collect() }
     }
 
     /// Whether the next change stays too: it builds on one that does, or it may destroy stored bytes.
     /// Those may be what the refused file was made from, as with `gzip`.
     pub fn takes(&mut self, change: &Change) -> bool {
         let builds_on = |path: &str| {
-            path::ancestors(path).chain([path]).any(|path| self.paths.contains_key(path))
-                || keys_beneath(&self.paths, path).next().is_some()
+            path::ancestors(path).chain([path]).any(|path| self.paths.contains(path))
+                || self.paths.range(beneath(path)).next().is_some()
         };
         let has_bytes = |path| self.tree.file(path).is_some_and(|file| !file.extents.is_empty());
         let only_adds = matches!(change, Change::Append { .. } | Change::SetMeta { .. });
         let stays = change.paths().any(|path| builds_on(path) || !only_adds && has_bytes(path));
         if stays && !matches!(change, Change::SetMeta { .. }) {
-            self.paths.extend(change.paths().map(|path| (path.to_owned(), ())));
+            self.paths.extend(change.paths().map(str::to_owned));
         }
         stays
     }

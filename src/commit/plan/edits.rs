@@ -21,17 +21,13 @@ pub(in crate::commit) struct Edits {
     attributes: BTreeMap<String, Meta>,
 }
 
-/// The keys of a map that lie strictly beneath `dir`.
-pub(in crate::commit) fn keys_beneath<'a, V>(
-    map: &'a BTreeMap<String, V>,
-    dir: &str,
-) -> impl Iterator<Item = &'a String> + use<'a, V> {
+/// The range of the paths that lie strictly beneath `dir`.
+pub(in crate::commit) fn beneath(dir: &str) -> (Bound<String>, Bound<String>) {
     // '0' is the character after '/'.
-    let range = match dir {
+    match dir {
         "" => (Bound::Excluded(String::new()), Bound::Unbounded),
         _ => (Bound::Included(format!("{dir}/")), Bound::Excluded(format!("{dir}0"))),
-    };
-    map.range(range).map(|(path, _)| path)
+    }
 }
 
 impl Edits {
@@ -81,9 +77,7 @@ impl Edits {
     pub fn take(&mut self, path: &str) -> Option<Taken> {
         let node = self.after.remove(path)?;
         self.touch_parent(path);
-        for inner in keys_beneath(&self.by_path, path).cloned().collect::<Vec<_>>() {
-            self.by_path.remove(&inner);
-        }
+        self.by_path.extract_if(beneath(path), |_, _| true).for_each(drop);
         let edit = match self.before.get(path) {
             Some(_) => self.by_path.insert(path.to_owned(), Edit::Delete),
             None => self.by_path.remove(path),

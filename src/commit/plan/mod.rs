@@ -10,7 +10,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::edits::{Edit, Edits, keys_beneath};
+pub(super) use self::edits::{Edit, Edits, beneath};
 use self::rules::Planner;
 use super::change::{Lineage, Queued};
 use super::context::Context;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::edits::{Edit, Edits, keys_beneath};
+use super::edits::{Edit, Edits, beneath};
 use super::{Diversion, Memory, Plan, Verdict};
 use crate::blocks::{Content, Packed};
 use crate::commit::change::{Base, Change, Lineage, Queued};
@@ -110,7 +110,7 @@ impl<'a> Planner<'a> {
         let is_replaced =
             |path: &str| edits.get(path).is_some_and(|edit| !matches!(edit, Edit::MakeDir));
         let is_unused =
-            || !self.users.contains_key(path) && keys_beneath(&self.users, path).next().is_none();
+            || !self.users.contains_key(path) && self.users.range(beneath(path)).next().is_none();
         if self.sealed.contains(path)
             || path::ancestors(path).any(|dir| self.sealed.contains(dir) || is_replaced(dir))
         {
@@ -259,7 +259,8 @@ impl<'a> Planner<'a> {
 
     fn remove_dir(&mut self, path: &str) -> Result<(), Refusal> {
         // The verdict rests on the earlier changes that emptied the directory.
-        for inner in keys_beneath(&self.users, path).cloned().collect::<Vec<_>>() {
+        let used: Vec<_> = self.users.range(beneath(path)).map(|(path, _)| path.clone()).collect();
+        for inner in used {
             self.join_group(&inner);
         }
         match self.examine(path) {

@@ -8,10 +8,11 @@
 //! ```
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use percent_encoding::{AsciiSet, percent_decode_str, utf8_percent_encode};
 
+use crate::commit::clock;
 use crate::manifest::{Digest, Dir, Node, path};
 
 const PREFIX: &str = ".keepfs-";
@@ -24,18 +25,15 @@ pub(super) fn new_mount_name() -> String {
 }
 
 pub(super) fn new_id(mount: &str, counter: u32) -> String {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
-    format!("{now:08x}{mount}{:06x}", counter & 0xff_ffff)
+    format!("{}{mount}{:06x}", clock::stamp(), counter & 0xff_ffff)
 }
 
 pub(super) fn mount_of(id: &str) -> &str {
     id.get(8..18).unwrap_or_default()
 }
 
-/// By the clock of the mount that made it.
 pub(super) fn age_of(id: &str) -> Option<Duration> {
-    let made = u64::from_str_radix(id.get(..8).filter(|_| is_id(id))?, 16).ok()?;
-    (SystemTime::UNIX_EPOCH + Duration::from_secs(made)).elapsed().ok()
+    clock::age_of(id).filter(|_| is_id(id))
 }
 
 fn is_id(text: &str) -> bool {

@@ -1,5 +1,7 @@
 //! One mount's side of claim, look, publish.
 
+mod clean;
+
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -7,15 +9,13 @@ use std::time::{Duration, Instant};
 use super::exchange;
 use super::traces::{self, Traces, claim_name, marker_name, mount_of, receipt_name};
 use super::watch::Watch;
-use crate::blocks::Content;
 use crate::commit::Error;
 use crate::commit::change::{Base, Change, Queued};
 use crate::commit::conditional::Request;
-use crate::commit::conflict::conflict_path;
 use crate::commit::context::PutMode;
 use crate::commit::plan::{Memory, Plan};
 use crate::commit::replica::Replica;
-use crate::manifest::{Dir, Extents, Node, Update, path};
+use crate::manifest::{Dir, Extents, Update, path};
 
 fn setting(variable: &str, default: Duration) -> Duration {
     std::env::var(variable)
@@ -69,14 +69,14 @@ pub(in crate::commit) struct Claims {
 
 /// One request in the making.
 #[derive(Default)]
-struct Edit {
+struct Outgoing {
     update: Update,
     supplied: Dir,
     /// Displaced files that it moves to conflict names.
     rescued: Vec<(String, String)>,
 }
 
-impl Edit {
+impl Outgoing {
     fn set(&mut self, path: &str, source: String) {
         self.update.replace_files.insert(path::absolute(path), source);
     }
@@ -127,11 +127,20 @@ impl Claims {
         self.company_at.is_none_or(|at| at.elapsed() > ALONE_AFTER)
     }
 
-    /// The changes that were acknowledged, and that the collection has lost again.
-    pub fn undone(&mut self) -> &mut Vec<Queued> {
+    fn review_watch(&mut self) {
         let known = self.replica.known.lock();
         self.watch.review(&known.stock.traces, known.current_at);
-        &mut self.watch.undone
+    }
+
+    /// Whether the collection has lost changes again that were acknowledged.
+    pub fn has_undone(&mut self) -> bool {
+        self.review_watch();
+        !self.watch.undone.is_empty()
+    }
+
+    pub fn take_undone(&mut self) -> Vec<Queued> {
+        self.review_watch();
+        std::mem::take(&mut self.watch.undone)
     }
 
     fn lease(&self) -> Duration {
@@ -188,11 +197,11 @@ impl Claims {
             touched.iter().filter(|path| !path::ancestors(path).any(|dir| touched.contains(dir)));
         let paths: Vec<String> = outermost.cloned().collect();
         let id = self.new_id();
-        let mut edit = self.clean_up(Edit::default()).await?;
+        let mut outgoing = self.clean_up(Outgoing::default()).await?;
         for path in &paths {
-            edit.touch(&path::join(&claim_name(&id), path));
+            outgoing.touch(&path::join(&claim_name(&id), path));
         }
-        let traces = self.send(edit, |_| None).await?;
+        let traces = self.send(outgoing, |_| None).await?;
         Ok(self.claim_in(&traces, id, &paths))
     }
 
@@ -222,7 +231,7 @@ impl Claims {
             if ahead.is_empty() {
                 return Ok(true);
             }
-            let mut edit = Edit::default();
+            let mut outgoing = Outgoing::default();
             for (dead, _) in
                 ahead.into_iter().filter(|(_, claim)| claim.since.elapsed() >= self.lease())
             {
@@ -230,10 +239,10 @@ impl Claims {
                     "clearing claim {dead:?} in {}: its mount has gone quiet",
                     self.replica.id
                 );
-                edit.set(&claim_name(dead), String::new());
+                outgoing.set(&claim_name(dead), String::new());
             }
-            if !edit.update.is_empty() {
-                self.send(edit, |_| None).await?;
+            if !outgoing.update.is_empty() {
+                self.send(outgoing, |_| None).await?;
             } else if tokio::time::timeout(poll, read.changed()).await.is_err() {
                 self.replica.refresh().await?;
                 poll = SLOWEST_POLL.min(poll * 2);
@@ -247,31 +256,32 @@ impl Claims {
         let edits = &plan.edits;
         let (update, supplied) = edits.to_update();
         let only_files = Update { replace_files: update.replace_files, ..Update::default() };
-        let mut edit = Edit { update: only_files, supplied, rescued: Vec::new() };
+        let mut outgoing = Outgoing { update: only_files, supplied, rescued: Vec::new() };
         for dir in &update.make_directories {
-            edit.touch(&path::join(&dir[1..], &marker_name(id)));
+            outgoing.touch(&path::join(&dir[1..], &marker_name(id)));
         }
         let receipt = receipt_name(id);
         for path in edits.by_path.keys().filter(|path| edits.destroys(path)) {
             let name = edits.before.get(path).map(|seen| traces::displaced_name(path, &seen));
-            edit.set(&path::join(&receipt, &name.unwrap_or_default()), format!("current/{path}"));
+            outgoing
+                .set(&path::join(&receipt, &name.unwrap_or_default()), format!("current/{path}"));
         }
         let is_repeatable =
             |queued: &Queued| matches!(queued.change, Change::Write { base: Base::Absent, .. });
         let mut next = None;
         if self.held.take().is_some() {
-            edit.set(&path::join(&receipt, "claim"), format!("current/{}", claim_name(id)));
-            edit.set(&claim_name(id), String::new());
+            outgoing.set(&path::join(&receipt, "claim"), format!("current/{}", claim_name(id)));
+            outgoing.set(&claim_name(id), String::new());
             if self.is_consecutive && self.is_alone() {
-                edit.touch(&claim_name(next.insert(self.new_id())));
+                outgoing.touch(&claim_name(next.insert(self.new_id())));
             }
         } else if !batch.iter().all(is_repeatable) {
-            edit.touch(&path::join(&receipt, "claim"));
+            outgoing.touch(&path::join(&receipt, "claim"));
         }
-        let edit = self.clean_up(edit).await?;
+        let outgoing = self.clean_up(outgoing).await?;
         self.looks.insert(id.to_owned(), edits.before.clone());
         self.replica.known.lock().stock.has_attributes = true;
-        let traces = self.send(edit, |_| Some(edits.after.clone())).await?;
+        let traces = self.send(outgoing, |_| Some(edits.after.clone())).await?;
         self.held = next.map(|id| self.claim_in(&traces, id, &[String::new()]));
         self.published_at = Some(Instant::now());
         if !self.is_alone() && traces.receipts.contains_key(id) {
@@ -289,10 +299,11 @@ impl Claims {
         if !self.is_own(id) {
             self.own_names.push(mount_of(id).to_owned());
         }
-        let mut edit = Edit::default();
-        edit.set(&claim_name(id), String::new());
-        let traces =
-            self.send(edit, |traces| after.filter(|_| traces.receipts.contains_key(id))).await?;
+        let mut outgoing = Outgoing::default();
+        outgoing.set(&claim_name(id), String::new());
+        let traces = self
+            .send(outgoing, |traces| after.filter(|_| traces.receipts.contains_key(id)))
+            .await?;
         Ok(traces.receipts.contains_key(id))
     }
 
@@ -303,15 +314,15 @@ impl Claims {
 
     async fn send(
         &mut self,
-        edit: Edit,
+        outgoing: Outgoing,
         expected: impl FnOnce(&Traces) -> Option<Dir>,
     ) -> Result<Traces, Error> {
-        let request = Request::editing(edit.update, &edit.supplied);
+        let request = Request::editing(outgoing.update, &outgoing.supplied);
         let result = exchange::update(&self.replica, request, expected).await;
         self.may_have_strays = result.is_err();
         let traces = result?;
         self.is_only_reader = false;
-        for (path, kept_as) in &edit.rescued {
+        for (path, kept_as) in &outgoing.rescued {
             self.replica.context.note_conflict(&self.replica.id, path, kept_as);
         }
         self.looks.retain(|id, _| traces.receipts.contains_key(id));
@@ -323,151 +334,4 @@ impl Claims {
         }
         Ok(traces)
     }
-
-    /// When each trace is ours to remove: our own at once, others' when their lease is over.
-    fn removal_times(&self, traces: &Traces) -> Vec<(String, Instant)> {
-        let lease = self.lease();
-        let due = |id: &str, since: Instant, wait: Duration| {
-            if self.is_own(id) { since } else { since + wait }
-        };
-        let claims =
-            traces.claims.iter().map(|(id, claim)| (claim_name(id), due(id, claim.since, lease)));
-        let markers =
-            traces.markers.iter().map(|(path, id)| (path.clone(), due(&id.value, id.since, lease)));
-        let receipts = traces.receipts.iter().map(|(id, receipt)| {
-            // Few mounts live for an hour, so the receipt's own date counts too.
-            let before_watching =
-                traces::age_of(id).unwrap_or_default().saturating_sub(receipt.since.elapsed());
-            let wait = RECEIPT_LEASE.saturating_sub(before_watching).max(lease);
-            (receipt_name(id), self.watch.until(id).unwrap_or(due(id, receipt.since, wait)))
-        });
-        claims.chain(markers).chain(receipts).filter(|_| !self.is_only_reader).collect()
-    }
-
-    /// Adds to a request the removal of all traces that are due, keeping what their receipts hold
-    /// that nobody had seen.
-    async fn clean_up(&mut self, mut edit: Edit) -> Result<Edit, Error> {
-        if self.may_have_strays {
-            self.replica.refresh().await?;
-        }
-        self.undone();
-        let (traces, now) = (self.traces(), Instant::now());
-        let targets = edit.update.replace_files.clone();
-        let is_spoken_for = |path: &str| {
-            path::ancestors(path).any(|dir| targets.contains_key(&path::absolute(dir)))
-        };
-        let mut due = self.removal_times(&traces);
-        due.retain(|(path, at)| *at <= now && !is_spoken_for(path));
-        for (path, _) in &due {
-            let receipt = traces.receipts.iter().find(|(id, _)| receipt_name(id) == *path);
-            if let Some((id, receipt)) = receipt {
-                if self.watch.until(id).is_some() {
-                    continue;
-                }
-                let rescues = self.rescues(id, &receipt.value).await?;
-                // A rescue beside the request's own changes could collide with them.
-                if !rescues.is_empty()
-                    && targets.keys().any(|target| !traces::is_reserved_name(&target[1..]))
-                {
-                    continue;
-                }
-                for Rescue { source, from, to } in rescues {
-                    edit.set(&to, format!("current/{path}/{source}"));
-                    edit.rescued.push((from, to));
-                }
-            }
-            edit.set(path, String::new());
-        }
-        Ok(edit)
-    }
-
-    async fn rescues(&self, id: &str, receipt: &Dir) -> Result<Vec<Rescue>, Error> {
-        let tree = self.replica.loaded().await?;
-        let mut rescues = Vec::new();
-        for (name, displaced) in receipt.entries() {
-            let Some((_, origin)) =
-                traces::displaced_from(name).filter(|(seen, _)| *seen != displaced.tag())
-            else {
-                continue;
-            };
-            let mut files = Vec::new();
-            displaced.walk("", &mut |inner, node| {
-                if let Node::File(file) = node {
-                    files.push((inner.to_owned(), Content::from(&file.extents)));
-                }
-            });
-            let conflict = conflict_path(&tree, &origin);
-            for (inner, content) in files {
-                let from = path::join(&origin, &inner);
-                if let Some(seen) = self.looks.get(id).and_then(|look| look.file(&from))
-                    && self
-                        .memory
-                        .same_bytes(&self.replica.context, &content, &seen.extents)
-                        .await?
-                {
-                    continue;
-                }
-                rescues.push(Rescue {
-                    source: path::join(name, &inner),
-                    from,
-                    to: path::join(&conflict, &inner),
-                });
-            }
-        }
-        Ok(rescues)
-    }
-
-    /// When all our present receipts may go.
-    pub fn watched_until(&self) -> Option<Instant> {
-        self.watch.ends().max()
-    }
-
-    /// When [`Self::tidy`] will have something to do.
-    pub fn tidy_at(&self) -> Option<Instant> {
-        let first = self.removal_times(&self.traces()).into_iter().map(|(_, due)| due).min();
-        let first = first.or(self.may_have_strays.then(Instant::now))?;
-        let in_the_way = self
-            .held
-            .as_ref()
-            .is_some_and(|held| self.traces().claims.keys().any(|id| *id != held.id));
-        Some(self.published_at.filter(|_| !in_the_way).map_or(first, |at| first.max(at + LINGER)))
-    }
-
-    /// Gives up the claim and removes all that is due.
-    pub async fn tidy(&mut self) -> Result<(), Error> {
-        self.held = None;
-        if self.watch.ends().any(|end| end <= Instant::now()) {
-            self.replica.refresh().await?;
-        }
-        let traces = self.traces();
-        // Without events, what we think is another's leftover may long be gone.
-        if traces.claims.keys().chain(traces.receipts.keys()).any(|id| !self.is_own(id))
-            && self.is_look_old()
-        {
-            self.replica.refresh().await?;
-        }
-        loop {
-            let edit = self.clean_up(Edit::default()).await?;
-            self.may_have_strays = false;
-            if edit.update.is_empty() {
-                return Ok(());
-            }
-            match self.send(edit, |_| None).await {
-                // Whoever may not write here is not the one to clean up.
-                Err(error) if error.status() == Some(403) && self.published_at.is_none() => {
-                    (self.is_only_reader, self.may_have_strays) = (true, false);
-                    return Ok(());
-                }
-                result => result?,
-            };
-        }
-    }
-}
-
-/// A displaced file that its replacer had not seen.
-struct Rescue {
-    /// Its path in the receipt.
-    source: String,
-    from: String,
-    to: String,
 }
