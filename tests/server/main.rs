@@ -21,6 +21,7 @@ macro_rules! on_every_store {
 }
 
 mod access;
+mod backup;
 mod commits;
 mod garbage;
 mod keep;
