@@ -117,7 +117,7 @@ async fn a_long_queue_at_the_start_is_waited_out() {
 }
 
 #[test]
-fn a_project_of_another_cluster_is_shown_and_takes_no_collections() {
+fn a_project_of_another_cluster_is_shown_and_stores_nothing() {
     let project = Project::new(Flavor::Stock);
     project.add_collection("data");
     let proxy = Proxy::start(&project.site.endpoint);
@@ -134,6 +134,7 @@ fn a_project_of_another_cluster_is_shown_and_takes_no_collections() {
     let remote = mount.join("by_id").join(&project.uuid);
     assert_eq!(text(remote.join("data/file")), "data");
     assert_eq!(errno(fs::create_dir(remote.join("new"))), Some(Errno::ROFS));
+    assert_eq!(errno(write(remote.join("data/new"), "text")), Some(Errno::ROFS));
     // The user is the other cluster's too, as with a shared login.
     fs::create_dir(mount.join("home").join(&project.uuid)).unwrap();
 }
