@@ -25,6 +25,8 @@ pub(super) struct Handle {
     pub appends: bool,
     /// Its writes pass the kernel's page cache by.
     pub is_direct: bool,
+    /// Its open is to drop the kernel's pages, and no read has shown yet that it did.
+    pub is_renewing: bool,
     pub reader: Arc<Reader>,
     /// Bytes were given up while it was open. Every close says so, until an `fsync` has.
     pub failure: Option<commit::Error>,

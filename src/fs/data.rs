@@ -106,6 +106,7 @@ impl Fs {
                 return Ok(Source::Text(text.slice(start..text.len().min(start + len))));
             }
             let file = inodes.file_at(ino)?;
+            file.handles.iter_mut().for_each(|open| open.is_renewing &= open.number != handle);
             let reader = file.handle(handle)?.reader.clone();
             Ok::<_, Error>(match &file.draft {
                 Some(draft) => Source::Draft(reader, draft.clone()),

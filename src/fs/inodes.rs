@@ -42,6 +42,8 @@ pub(super) struct Inode {
     pub is_symlink: bool,
     /// The kernel may have pages of another version.
     pub has_stale_pages: bool,
+    /// Another writer has changed its size, so the kernel may have an earlier one.
+    pub was_resized: bool,
     generation: u32,
     pub lookups: u32,
     /// Changes to it that are being made, or are queued.
@@ -324,6 +326,7 @@ impl Inodes {
             link: Link::Named,
             is_symlink,
             has_stale_pages: false,
+            was_resized: false,
             generation,
             lookups: 0,
             pins: 0,

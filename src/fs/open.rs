@@ -146,23 +146,30 @@ impl Fs {
         if let Some(Ok(dir)) = inodes[id].parent.map(|parent| inodes.dir(parent)) {
             dir.redirects.remove(&name);
         }
-        let file = inodes.activate(id)?;
+        // The last word to the kernel may still be on its way, or may have come before the inode
+        // did. It would then cut reads off at the old size.
+        if inodes[id].was_resized {
+            inodes.outdate_attributes(id);
+        }
+        let others = &inodes.activate(id)?.handles;
         // Pages that nobody will read are not worth a second copy.
-        let is_direct =
-            flags.access == Access::Write && file.handles.iter().all(|handle| handle.is_direct);
-        let reader = Arc::new(self.collections.blocks().reader());
+        let is_direct = flags.access == Access::Write && others.iter().all(|other| other.is_direct);
+        let may_overtake = others.iter().any(|other| other.is_renewing);
+        let is_renewing = !is_direct && std::mem::take(&mut inodes[id].has_stale_pages);
+        let file = inodes.file(id)?;
         file.handles.push(Handle {
             number,
             access: flags.access,
             appends: flags.append,
             is_direct,
-            reader,
+            is_renewing,
+            reader: Arc::new(self.collections.blocks().reader()),
             failure: None,
         });
         file.placement = placement.or(file.placement.take());
         let caching = match is_direct {
             true => Caching::None,
-            false if std::mem::take(&mut inodes[id].has_stale_pages) => Caching::Renew,
+            false if is_renewing || may_overtake => Caching::Renew,
             false => Caching::Keep,
         };
         Ok(Opened { handle: number, caching, needs_flush })

@@ -130,6 +130,7 @@ impl Inodes {
     }
 
     fn note_change(&mut self, id: Id, (size, meta): (u64, &Meta), stored: &File) {
+        self[id].was_resized |= size != stored.extents.size();
         if size != stored.extents.size() || *meta != stored.meta {
             self[id].times().ctime = Some(manifest::now_nanos());
             self.outdate_attributes(id);

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -34,18 +35,22 @@ struct Ledger {
     issued: AtomicUsize,
     acknowledged: Mutex<BTreeSet<String>>,
     replaced: Mutex<BTreeSet<String>>,
+    /// What happened in which order, to explain a loss.
+    history: Mutex<Vec<String>>,
 }
 
 impl Ledger {
     /// Makes up a line, and notes whether `store` took it.
     fn record(&self, store: impl FnOnce(&str) -> io::Result<()>) -> io::Result<()> {
         let line = format!("<{}>", self.issued.fetch_add(1, Ordering::Relaxed));
+        self.history.lock().push(format!("{:?} writes {line}", thread::current().id()));
         store(&format!("{line}\n"))?;
         self.acknowledged.lock().insert(line);
         Ok(())
     }
 
     fn give_up(&self, text: &str) {
+        self.history.lock().push(format!("{:?} has read {text:?}", thread::current().id()));
         self.replaced.lock().extend(text.lines().map(str::to_owned));
     }
 
@@ -59,7 +64,12 @@ impl Ledger {
         let (acknowledged, replaced) = (self.acknowledged.lock(), self.replaced.lock());
         let kept = acknowledged.difference(&replaced);
         let lost: Vec<_> = kept.filter(|line| !present.contains(line.as_str())).collect();
-        assert!(lost.is_empty(), "of {} versions these are lost: {lost:?}", acknowledged.len());
+        if let Some(first) = lost.first() {
+            let history = self.history.lock();
+            let since = history.iter().skip_while(|event| !event.ends_with(first.as_str()));
+            since.take(500).for_each(|event| eprintln!("{event}"));
+            panic!("of {} versions these are lost: {lost:?}", acknowledged.len());
+        }
         assert!(!present.is_empty() && !replaced.is_empty(), "the run did nothing");
     }
 }
@@ -68,6 +78,8 @@ struct Writer<'a> {
     ledger: &'a Ledger,
     mount: Mount,
     rng: SmallRng,
+    /// The paths that this step has chosen.
+    chosen: Vec<PathBuf>,
 }
 
 impl Writer<'_> {
@@ -76,17 +88,24 @@ impl Writer<'_> {
     }
 
     fn inner_directory(&mut self) -> PathBuf {
-        self.mount.join(DIRECTORIES[2..].choose(&mut self.rng).unwrap())
+        let dir = self.mount.join(DIRECTORIES[2..].choose(&mut self.rng).unwrap());
+        self.note(dir)
     }
 
     fn file(&mut self) -> PathBuf {
-        self.directory().join(["x", "y", "e"].choose(&mut self.rng).unwrap())
+        let file = self.directory().join(["x", "y", "e"].choose(&mut self.rng).unwrap());
+        self.note(file)
     }
 
-    fn step(&mut self) -> io::Result<()> {
+    fn note(&mut self, path: PathBuf) -> PathBuf {
+        self.chosen.push(path.strip_prefix(self.mount.path()).unwrap().to_owned());
+        path
+    }
+
+    fn step(&mut self, kind: u8) -> io::Result<()> {
         let (ledger, file) = (self.ledger, self.file());
         let rename = |from, to, flags| Ok(renameat_with(CWD, from, CWD, to, flags)?);
-        match self.rng.random_range(0..20) {
+        match kind {
             0..4 => ledger.record(|line| {
                 let file = try_open(file)?;
                 ledger.give_up(&io::read_to_string(&file)?);
@@ -103,7 +122,7 @@ impl Writer<'_> {
             11 => {
                 // The slash keeps it from replacing a file.
                 let to = self.mount.join(DIRECTORIES[2..5].choose(&mut self.rng).unwrap());
-                fs::rename(self.inner_directory().join(""), to.join(""))
+                fs::rename(self.inner_directory().join(""), self.note(to).join(""))
             }
             12..16 => self.remove_something(),
             16..18 => fs::read(file).map(drop),
@@ -120,7 +139,7 @@ impl Writer<'_> {
             return Ok(());
         }
         let own = self.mount.join(format!("bin/{}", self.rng.random::<u64>()));
-        fs::rename(victim, &own)?;
+        fs::rename(self.note(victim.clone()), &own)?;
         let is_dir = own.is_dir();
         let text = if is_dir {
             contents(&try_read_tree(&own)?).concat()
@@ -147,7 +166,10 @@ impl Writer<'_> {
             [E::NOENT, E::EXIST, E::NOTDIR, E::ISDIR, E::NOTEMPTY, E::INVAL, E::STALE];
         let crash_at = self.rng.random_range(0..steps * 2);
         for step in 0..steps {
-            let error = errno(self.step());
+            let kind = self.rng.random_range(0..20);
+            let error = errno(self.step(kind));
+            let (writer, paths) = (thread::current().id(), std::mem::take(&mut self.chosen));
+            self.ledger.history.lock().push(format!("{writer:?}: {kind} on {paths:?}: {error:?}"));
             assert!(error.is_none_or(|error| LOST_RACES.contains(&error)), "{error:?}");
             if step == crash_at {
                 self.crash_with_a_file_open();
@@ -164,7 +186,7 @@ fn add_file(site: &Site, ledger: &Ledger, rng: &mut SmallRng) {
         Ok(())
     };
     ledger.record(put).unwrap();
-    std::thread::sleep(Duration::from_millis(100));
+    thread::sleep(Duration::from_millis(100));
 }
 
 fn racing_writers_lose_no_version(flavor: Flavor) {
@@ -179,7 +201,8 @@ fn racing_writers_lose_no_version(flavor: Flavor) {
             || {
                 in_parallel(MOUNTS, |number| {
                     let mount = site.impatient_mount(&site.endpoint);
-                    let mut writer = Writer { ledger: &ledger, mount, rng: stream(number) };
+                    let mut writer =
+                        Writer { ledger: &ledger, mount, rng: stream(number), chosen: Vec::new() };
                     writer.run(steps);
                     writer.mount
                 })
