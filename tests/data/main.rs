@@ -8,6 +8,7 @@ mod disk;
 mod drafts;
 mod keep;
 mod mounts;
+mod opens;
 mod reading;
 mod rig;
 mod settings;

@@ -19,11 +19,16 @@ pub struct Rig {
 }
 
 pub async fn connect(endpoint: &Endpoint, options: Options) -> Blocks {
+    api_and_blocks(endpoint, options).await.1
+}
+
+pub async fn api_and_blocks(endpoint: &Endpoint, options: Options) -> (Api, Blocks) {
     let variables = endpoint.env();
     let variable = |name: &str| Some(variables.iter().find(|(key, _)| *key == name)?.1.clone());
     let settings = Settings::load_from(variable).unwrap();
     let api = Api::connect(&settings, 3).await.unwrap();
-    Blocks::new(Keep::new(&api, &settings), options)
+    let blocks = Blocks::new(Keep::new(&api, &settings), options);
+    (api, blocks)
 }
 
 pub fn in_memory(mebibytes: usize) -> Options {
