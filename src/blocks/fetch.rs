@@ -111,9 +111,6 @@ impl Blocks {
 
     /// Returns false if too many downloads are under way.
     pub(super) fn try_prefetch(&self, block: &Arc<Locator>, usage: Use) -> bool {
-        if !self.is_worth_prefetching(block) {
-            return true;
-        }
         let slots = self.0.fetches.ahead.clone().try_acquire_many_owned(slots_for(block.id()));
         slots.map(|slots| drop(self.fetch(block, Some(slots), usage))).is_ok()
     }
@@ -172,7 +169,7 @@ impl Blocks {
         self.0.disk.as_ref()?.find(self.key(locator))
     }
 
-    fn is_worth_prefetching(&self, locator: &Locator) -> bool {
+    pub(super) fn is_worth_prefetching(&self, locator: &Locator) -> bool {
         let fetches = &self.0.fetches;
         let failed_at = fetches.failed.lock().peek(&locator.id()).copied();
         let is_running = fetches.running.lock().contains_key(&locator.id());

@@ -21,6 +21,8 @@ const LONGEST_WINDOW: u64 = 8 * MAX_BLOCK_SIZE as u64;
 /// The window is looked over again after this much progress, and no further than so many pieces.
 const STRIDE: u64 = 2 << 20;
 const MOST_PIECES: usize = 1024;
+/// So many blocks, the one in hand included, keep a reader busy while more are fetched.
+const LEAD: usize = 3;
 /// A read of more parts is copied into one: the kernel takes few, and each may pin a buffer.
 const MOST_CHUNKS: usize = 64;
 /// After so many jumps to blocks that were not cached, the rest of the file is fetched.
@@ -157,16 +159,28 @@ impl Reader {
         let window = in_order.saturating_mul(GROWTH).min(LONGEST_WINDOW);
         let usage = if in_order > 0 { Use::Soon } else { Use::Sometime };
         let in_memory = self.blocks.share_of(self.blocks.0.memory.left_by_writers() as u64);
-        let (mut taken, mut seen) = (0, HashSet::new());
+        let (mut taken, mut seen, mut missing) = (0, HashSet::new(), Vec::new());
         for block in content.blocks_within(range.start..range.end + window).take(MOST_PIECES) {
-            if seen.insert(block.id()) {
-                taken += u64::from(block.id().size);
-                let room =
-                    if self.blocks.fits_in_memory(block.id()) { in_memory } else { self.share() };
-                if taken > room.min(2 * LONGEST_WINDOW) || !self.blocks.try_prefetch(&block, usage)
-                {
+            if !seen.insert(block.id()) {
+                continue;
+            }
+            taken += u64::from(block.id().size);
+            let room =
+                if self.blocks.fits_in_memory(block.id()) { in_memory } else { self.share() };
+            if taken > room.min(2 * LONGEST_WINDOW) {
+                // Two blocks hash in the time of one, so one that is far ahead waits for the next.
+                if matches!(&missing[..], [(place, _)] if *place > LEAD) {
                     return;
                 }
+                break;
+            }
+            if self.blocks.is_worth_prefetching(&block) {
+                missing.push((seen.len(), block));
+            }
+        }
+        for (_, block) in missing {
+            if !self.blocks.try_prefetch(&block, usage) {
+                return;
             }
         }
     }

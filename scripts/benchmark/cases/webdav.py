@@ -1,16 +1,14 @@
 """The server through WebDAV."""
 
 import dataclasses
-import multiprocessing
 import os
 from functools import partial
 from pathlib import Path
 
 from services.servers import Setup
 
-from ..api import Api
 from ..case import OURS, Case, Target
-from ..data import GIB, Large, require, small_files
+from ..data import GIB, Large, require, small_files, write_tree
 from ..run import Run
 
 
@@ -19,34 +17,21 @@ def busy_seconds() -> float:
     return sum(map(int, [user, nice, system, *interrupts])) / os.sysconf("SC_CLK_TCK")
 
 
+def curl(run: Run, uuid: str, path: str, *flags: str | Path) -> str:
+    headers = run.scratch / "headers"
+    headers.write_text(f"Authorization: Bearer {run.settings['ARVADOS_API_TOKEN']}\nExpect:\n")
+    url = f"{run.settings['KEEPFS_WEBDAV_URL']}/c={uuid}/{path}"
+    return run.command("curl", "--silent", "--fail", "--insecure", f"-H@{headers}", *flags, url)
+
+
 def uploads(run: Run, uploaders: int) -> None:
     """The CPU time is the whole machine's, which shows whether it is saturated."""
     files, uuid = small_files(6400), run.api.collection()
-    names, folder = list(files), f"{run.settings['KEEPFS_WEBDAV_URL']}/c={uuid}/"
-    forking = multiprocessing.get_context("fork")
-    taken, together = forking.Value("i"), forking.Barrier(uploaders + 1, timeout=300)
-
-    def take() -> int:
-        with taken.get_lock():
-            taken.value += 1
-            return min(int(taken.value) - 1, len(names))
-
-    def upload() -> None:
-        api = Api(run.settings)
-        together.wait()
-        together.wait()
-        for number in iter(take, len(names)):
-            api.request("PUT", folder + names[number], files[names[number]])
-        together.wait()
-
-    for _ in range(uploaders):
-        forking.Process(target=upload, daemon=True).start()
-    # All are connected before the clock starts, and all upload until it stops.
-    together.wait()
+    all_files = write_tree(run.scratch / "tree", files) / "f[0000000-0006399]"
+    at_once = ["--parallel", "--parallel-immediate", "--parallel-max", str(uploaders)]
     with run.timed():
         before = busy_seconds()
-        together.wait()
-        together.wait()
+        curl(run, uuid, "", *at_once, "--upload-file", all_files)
         busy = busy_seconds() - before
     run.sample = run.sample and dataclasses.replace(run.sample, cpu_seconds=busy)
     run.api.check(uuid, files)
@@ -56,13 +41,6 @@ for count, who in [(1, "one uploader"), (16, "16 uploaders")]:
     servers = {OURS: Target(), Setup(postgres=True): Target()}
     title = f"WebDAV: 6,400 small files from {who}"
     Case(f"webdav-{count}", title, "webdav", servers, peer=False)(partial(uploads, uploaders=count))
-
-
-def curl(run: Run, uuid: str, path: str, *flags: str | Path) -> str:
-    headers = run.scratch / "headers"
-    headers.write_text(f"Authorization: Bearer {run.settings['ARVADOS_API_TOKEN']}\n")
-    url = f"{run.settings['KEEPFS_WEBDAV_URL']}/c={uuid}/{path}"
-    return run.command("curl", "--silent", "--fail", "--insecure", f"-H@{headers}", *flags, url)
 
 
 @Case("webdav-put", "WebDAV: upload 1 GiB with curl", "webdav", peer=False)

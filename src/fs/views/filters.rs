@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 #[derive(Debug, thiserror::Error)]
 #[error(r#"expected a JSON list of filters, such as [["collections.name", "like", "a%"]]: {0}"#)]
-pub struct InvalidFilters(serde_json::Error);
+pub struct InvalidFilters(String);
 
 /// Each is an attribute, an operator and an operand.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +16,13 @@ impl FromStr for Filters {
     type Err = InvalidFilters;
 
     fn from_str(text: &str) -> Result<Self, InvalidFilters> {
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map(Self).map_err(InvalidFilters)
+        let parsed = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+        let filters = parsed.map(Self).map_err(|error| InvalidFilters(error.to_string()))?;
+        // Arvados answers these with a 500, which looks like an outage.
+        match filters.0.iter().find(|(_, _, operand)| operand.is_object()) {
+            Some((name, ..)) => Err(InvalidFilters(format!("{name:?} is compared with an object"))),
+            None => Ok(filters),
+        }
     }
 }
 
