@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::pin::pin;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::future::{Either, select, try_join_all};
@@ -36,6 +37,9 @@ struct State {
     open: Option<(u64, Buffer)>,
     /// Bytes written since the draft last started an upload.
     unsent: u64,
+    block_finished_at: Option<Instant>,
+    /// The end of a full block that waits for the next.
+    held_back: Option<u64>,
 }
 
 fn end_of(offset: u64, len: u64) -> Result<u64, Error> {
@@ -161,12 +165,30 @@ impl Shared {
 
     /// Uploads the block that ends at `end`, unless the writer only happened to land there.
     fn finish_block(&self, state: &mut State, end: u64) {
-        let block = state.closed().slice(end - BLOCK..end);
-        if block.dirty_len() >= BLOCK / 4 {
-            state.unsent = 0;
-            // A failure leaves the bytes dirty, and is met again by whoever next needs them stored.
-            self.blocks.start_uploads(&[&block], &self.placement);
+        let block_at = |state: &mut State, end| state.closed().slice(end - BLOCK..end);
+        if block_at(state, end).dirty_len() < BLOCK / 4 {
+            return;
         }
+        state.unsent = 0;
+        let earlier = state.held_back.take();
+        if self.is_bound_by_hashing(state) && earlier.is_none() {
+            state.held_back = Some(end);
+            return;
+        }
+        for end in earlier.into_iter().chain([end]) {
+            // A failure leaves the bytes dirty, and is met again by whoever next needs them stored.
+            self.blocks.start_uploads(&[&block_at(state, end)], &self.placement);
+        }
+    }
+
+    /// Two blocks hash in the time of one. So a lone, fast writer sends them in pairs, if the budget
+    /// has room for a pair that is hashed, a pair that is sent, and the next block.
+    fn is_bound_by_hashing(&self, state: &mut State) -> bool {
+        const FAST: Duration = Duration::from_millis(300);
+        let previous = state.block_finished_at.replace(Instant::now());
+        previous.is_some_and(|at| at.elapsed() < FAST)
+            && self.blocks.0.memory.dirty_limit >= 5 * MAX_BLOCK_SIZE
+            && self.blocks.0.drafts.lock().len() == 1
     }
 }
 
@@ -178,7 +200,13 @@ impl Drop for Shared {
 
 impl Blocks {
     pub fn draft(&self, base: Content, placement: Placement) -> Draft {
-        let state = Mutex::new(State { content: base, open: None, unsent: 0 });
+        let state = Mutex::new(State {
+            content: base,
+            open: None,
+            unsent: 0,
+            block_finished_at: None,
+            held_back: None,
+        });
         let shared = Arc::new(Shared { blocks: self.clone(), placement, state });
         self.0.drafts.lock().insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
         Draft(shared)
