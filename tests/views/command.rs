@@ -116,6 +116,7 @@ fn bad_arguments_exit_2_and_a_failed_start_exits_1() {
         ("--replace --unmount", 2, "cannot be used with"),
         ("--collection results", 2, "uuid"),
         ("--filters [[1]]", 2, "list of filters"),
+        (r#"--filters [["name","=",{}]]"#, 2, "an object"),
         ("--filters /no/such.json", 2, "readable file"),
         ("--encoding utf-16", 2, "ASCII"),
         ("--refresh-time=-1", 2, "seconds"),

@@ -6,7 +6,7 @@ from functools import partial
 
 from services.servers import Setup
 
-from ..case import OURS, Case, Target
+from ..case import OURS, Case, Target, Work
 from ..data import md5, require, small_files
 from ..run import Run
 
@@ -37,22 +37,6 @@ def commits(run: Run, files: int) -> None:
     require(count == files + COMMITS, f"the collection holds {count} files")
 
 
-Case(
-    "commit",
-    "1,000 commits in turn into an empty collection",
-    "server",
-    dict.fromkeys(DATABASES, Target()),
-    peer=False,
-)(partial(commits, files=0))
-Case(
-    "commit-1m",
-    "The same into 1,000,000 files",
-    "server",
-    dict.fromkeys(DATABASES, Target(scaled=("commit", 2))),
-    peer=False,
-)(partial(commits, files=1_000_000))
-
-
 def manifest(run: Run, files: int) -> None:
     """What a plain client does to copy a collection."""
     original = run.api.collection(small_files(files, 10, per_dir=1000))
@@ -62,17 +46,12 @@ def manifest(run: Run, files: int) -> None:
     require(run.api.hash_of(copy) == run.api.hash_of(original), "the copy differs")
 
 
-Case(
-    "manifest",
-    "Fetch a manifest of 100,000 files, and make a collection of it",
-    "server",
-    dict.fromkeys(DATABASES, Target()),
-    peer=False,
-)(partial(manifest, files=100_000))
-Case(
-    "manifest-1m",
-    "The same with 1,000,000 files",
-    "server",
-    dict.fromkeys(DATABASES, Target(scaled=("manifest", 10))),
-    peer=False,
-)(partial(manifest, files=1_000_000))
+def add(name: str, title: str, work: Work, target: Target = Target()) -> None:
+    Case(name, title, "server", dict.fromkeys(DATABASES, target), peer=False)(work)
+
+
+LARGE = "The same with 1,000,000 files"
+add("commit", "1,000 commits in turn into an empty collection", partial(commits, files=0))
+add("commit-1m", LARGE, partial(commits, files=1_000_000), Target(scaled=("commit", 2)))
+add("manifest", "Copy 100,000 files by their manifest", partial(manifest, files=100_000))
+add("manifest-1m", LARGE, partial(manifest, files=1_000_000), Target(scaled=("manifest", 10)))
