@@ -86,6 +86,10 @@ async fn lock_and_run(args: &Args, tokens: &Tokens) -> anyhow::Result<u8> {
         return Ok(TAKEN);
     }
     acquired?;
+    if tokens.is_lost(&key) {
+        eprintln!("keepfs: the token {:?} was lost before the command could start", args.name);
+        return Ok(LOST);
+    }
 
     let mut child = match Child::start(&args.command) {
         Ok(child) => child,

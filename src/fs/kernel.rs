@@ -80,9 +80,14 @@ impl Fs {
         // A comparison in the first round may outdate a name in the second.
         for _ in 0..2 {
             // Whoever waits for the next round is to wait for this one too.
-            let (round, _next) =
+            let (round, next) =
                 self.with(|inodes| (std::mem::take(&mut inodes.round), inodes.round.join()));
-            round.0.closed().await;
+            if round.0.is_closed() {
+                return;
+            }
+            // A task keeps that up even if this caller gives up.
+            let wait = async move { round.0.closed().await }.map(|()| drop(next));
+            let _ = self.runtime.spawn(wait).await;
         }
     }
 

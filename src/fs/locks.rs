@@ -1,6 +1,7 @@
 //! `flock` and `fcntl` locks. Each is a token on the file's path, so it holds across mounts.
 
 use std::ops::RangeInclusive;
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::kernel::ALL_DATA;
@@ -105,13 +106,16 @@ impl Fs {
             self.release_locks(ino, |held| held.key == key).await?;
         }
         let acquired = tokens.acquire(&key, lock.range.clone(), mode, give_up.is_some());
-        let acquired = match give_up {
-            Some(give_up) => tokio::select! {
-                biased;
-                acquired = acquired => acquired,
-                () = give_up => return Err(Error::Interrupted),
-            },
-            None => acquired.await,
+        let mut give_up = pin!(async {
+            match give_up {
+                Some(give_up) => give_up.await,
+                None => std::future::pending().await,
+            }
+        });
+        let acquired = tokio::select! {
+            biased;
+            acquired = acquired => acquired,
+            () = &mut give_up => return Err(Error::Interrupted),
         };
         match acquired {
             Err(tokens::Error::Denied(_)) => return Ok(()),
@@ -134,7 +138,15 @@ impl Fs {
         if were_held && !tokens.is_shared() {
             return Ok(());
         }
-        let shown = self.show_latest(&volume, ino).await;
+        let mut shown = self.show_latest(&volume, ino).await;
+        if shown.is_ok() {
+            // Another program's slow call can make this a long wait too.
+            shown = tokio::select! {
+                biased;
+                () = self.wait_for_kernel() => Ok(()),
+                () = give_up => Err(Error::Interrupted),
+            };
+        }
         if shown.is_err() && held.is_none() {
             self.give_back(ino, &key, WHOLE).await;
         }
@@ -171,7 +183,6 @@ impl Fs {
             self.forget_data(ino, ALL_DATA).await;
             self.with(|inodes| inodes.id(ino).map(|id| inodes[id].has_stale_pages = false))?;
         }
-        self.wait_for_kernel().await;
         Ok(())
     }
 

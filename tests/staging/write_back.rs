@@ -353,3 +353,29 @@ fn a_mount_leaves_the_journal_of_a_live_one_alone() {
     proxy.heal();
     assert_same_tree(&site.settled([&mount]), &tree([("log", "x")]));
 }
+
+#[test]
+fn an_unanswered_append_behind_a_change_that_was_held_back_is_made_once() {
+    let mut site = Site::on(Server::start(Flavor::Ours), &tree([("log", "a")]));
+    let (proxy, mut mount) = stuck_mount(&site);
+    files::write(mount.join("large"), large(1)).unwrap();
+    files::append(mount.join("log"), "b").unwrap();
+    mount.kill();
+    mount.process.wait();
+    let mut is_cut = false;
+    proxy.set(move |request| {
+        let names = |path: &str| request.body.contains(path);
+        let was_cut = is_cut;
+        is_cut |= request.is_update() && names("/log") && !names("/large");
+        if was_cut { Some(Fault::DropRequest) } else { is_cut.then_some(Fault::DropReply) }
+    });
+    let token = site.server().store.command(&["admin", "token", "create", "user"]).succeeds();
+    let mut send = proxy.keepfs();
+    send.env("HOME", mount.home()).env("ARVADOS_API_TOKEN", token.trim());
+    send.args(["sync", "--retries=0", &keep(&site, "")]).fails();
+    assert_same_tree(&site.tree(), &tree([("log", "ab")]));
+
+    send_journals(&site, &mount).succeeds();
+    assert_eq!(site.tree()["log"], b"ab");
+    assert!(site.tree()["large"] == large(1));
+}

@@ -105,21 +105,23 @@ impl Worker {
 
     async fn conclude(&mut self, Outcome { attempt, refused, edits, is_guess }: Outcome) {
         let context = self.replica.context.clone();
-        let (mut finished, mut again) = (Vec::new(), Vec::new());
+        let mut finished = Vec::new();
         for verdict in &attempt.verdicts {
-            let pending = self.pending.pop_front_if(|first| first.queued.number == verdict.number);
+            // In a replay, changes that were held back may come before those of the attempt.
+            let place = self.pending.iter().position(|it| it.queued.number == verdict.number);
             if refused.binary_search(&verdict.group).is_ok() {
                 // Of all changes, only an append does harm if it is made twice.
-                match pending {
-                    Some(append)
-                        if is_guess && matches!(append.queued.change, Change::Append { .. }) =>
-                    {
-                        finished.push((append, Err(Error::InDoubt(Error::Unanswered.into()))));
-                    }
-                    pending => again.extend(pending),
-                }
+                let is_append =
+                    |at: &usize| matches!(self.pending[*at].queued.change, Change::Append { .. });
+                let in_doubt = place.filter(|at| is_guess && is_append(at));
+                finished.extend(
+                    in_doubt
+                        .and_then(|at| self.pending.remove(at))
+                        .map(|append| (append, Err(Error::InDoubt(Error::Unanswered.into())))),
+                );
                 continue;
             }
+            let pending = place.and_then(|at| self.pending.remove(at));
             self.memory.learn(verdict);
             if let Some(diversion) = &verdict.diversion {
                 context.note_conflict(&self.replica.id, &diversion.from, &diversion.to);
@@ -140,7 +142,6 @@ impl Worker {
                 _ => {}
             }
         }
-        again.into_iter().rev().for_each(|pending| self.pending.push_front(pending));
         {
             let mut stats = context.stats.lock();
             stats.batches += 1;
