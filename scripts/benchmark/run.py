@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import resource
 import signal
@@ -62,6 +63,8 @@ class Run:
     scratch: Path
     # After so many seconds of timed work, the mount is killed.
     time_limit: float | None = None
+    # About how many bytes of memory the work takes, with the kernel's caches, if that is much.
+    memory: int = 0
     sample: Sample | None = None
 
     def variables(self) -> dict[str, str]:
@@ -138,3 +141,6 @@ class Run:
         """What the preparation wrote must not reach the disk on the clock."""
         self.api.hang_up()
         subprocess.run(["sync", "--file-system", self.scratch], check=True)
+        if self.memory:
+            # A hypervisor takes idle memory away. Whichever client came first would pay for its return.
+            mmap.mmap(-1, self.memory, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()

@@ -14,14 +14,14 @@ from ..run import Run
 
 
 def write(run: Run, size: int = GIB, call: int = MIB) -> None:
-    data, uuid = Large(size), run.api.collection()
+    data, uuid, run.memory = Large(size), run.api.collection(), GIB
     with run.writing(uuid) as mount, run.timed(mount):
         data.write(mount.path / "0", call)
     run.api.check(uuid, {"0": data})
 
 
 def read(run: Run, size: int = GIB, again: bool = False) -> None:
-    data = Large(size)
+    data, run.memory = Large(size), 0 if again else size + 2 * GIB
     with run.reading(run.api.large_collection(data)) as mount:
         if again:
             read_through(mount.path / "0")
@@ -42,7 +42,7 @@ main_case("reread", "Read it again", Target(6))(partial(read, again=True))
 
 @main_case("random-read", "2,000 random 64 KiB reads, cold", Target(4.5))
 def random_read(run: Run) -> None:
-    data, size = Large(GIB), 64 * KIB
+    data, size, run.memory = Large(GIB), 64 * KIB, 2 * GIB
     offsets = [random.randrange(GIB // size) * size for _ in range(2000)]
     with run.reading(run.api.large_collection(data)) as mount:
         with run.timed(mount), (mount.path / "0").open("rb") as file:
@@ -61,7 +61,7 @@ for _name, _work in (("write", write), ("read", read)):
 
 @Case("local-write", "Write 1 GiB with `--local`", peer=False)
 def local_write(run: Run, times_reading: bool = False) -> None:
-    data, store = Large(GIB), run.scratch / "store"
+    data, store, run.memory = Large(GIB), run.scratch / "store", 2 * GIB
     with run.mount("--local", store) as mount, run.timed(mount):
         data.write(mount.path / "0")
     with run.mount("--local", store) as mount:

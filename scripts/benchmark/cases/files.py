@@ -7,7 +7,7 @@ from functools import partial
 from services.servers import Setup
 
 from ..case import OURS, STOCK, Case, Target, on_both
-from ..data import MIB, read_through, require, small_files, write_tree
+from ..data import GIB, MIB, read_through, require, small_files, write_tree
 from ..latency import delayed
 from ..run import Run
 
@@ -31,7 +31,7 @@ def read_small(run: Run, per_dir: int | None = None) -> None:
 
 @Case("read-tree", "Read 1,000 files of 1 MiB in order")
 def read_tree(run: Run) -> None:
-    files = small_files(1000, MIB, per_dir=200)
+    files, run.memory = small_files(1000, MIB, per_dir=200), 3 * GIB
     with run.reading(run.api.collection(files)) as mount:
         with run.timed(mount):
             for path in files:

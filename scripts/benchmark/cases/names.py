@@ -10,6 +10,7 @@ from ..run import Run
 
 def find(run: Run, count: int, per_dir: int | None = 1000) -> None:
     collection = run.api.hash_of(run.api.collection(small_files(count, 10, per_dir)))
+    run.memory = 2000 * count
     with run.timed_mount("--collection", collection) as mount:
         found = run.command("find", mount.path, "-type", "f", "-size", "10c", "-printf", ".")
     require(len(found) == count, f"find saw {len(found)} files")

@@ -144,7 +144,7 @@ def run_small(run: Run) -> None:
 
 @Case("run-large", "`keepfs run`: a job copies 1 GiB", "staging", peer=False)
 def run_large(run: Run) -> None:
-    data = Large(GIB)
+    data, run.memory = Large(GIB), 2 * GIB
     job(run, run.api.large_collection(data), {"0": data})
 
 
