@@ -90,7 +90,9 @@ class Run:
                 yield Mount(path, process)
             finally:
                 subprocess.run(["fusermount3", "-quz", path], check=False)
-            process.child.wait(timeout=600)
+            # arv-mount does not always exit. What it has not stored by then fails the check.
+            with contextlib.suppress(*[subprocess.TimeoutExpired] * self.is_peer):
+                process.child.wait(timeout=30 if self.is_peer else 600)
 
     def reading(self, collection: str, *flags: str) -> contextlib.AbstractContextManager[Mount]:
         return self.mount("--collection", collection, *flags)
