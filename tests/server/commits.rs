@@ -223,6 +223,7 @@ fn stock_has_no_extensions_and_refuses_as_arvados_does() {
     {
         assert_eq!(status(&client, "GET", target), 404);
     }
+    assert_eq!(status(&client, "POST", "/"), 404);
     assert_eq!(update(&client, &uuid, inline_write("/c", b"unsigned")).status, 403);
     assert_eq!(client.replace_files(&uuid, json!({"/b/c": "current/a"}), "").status, 500);
 
@@ -260,6 +261,12 @@ fn postgres_reads_only_the_rows_that_a_commit_needs() {
             update(&rig.client, uuid, inline_write(&format!("/new{version}"), b"x")).ok();
             catch_up(&rig.client, uuid, Some(version), &Dir::default());
         }
+        // The longer a list of paths, the sooner a planner prefers to read them all.
+        for source in ["current/new1", ""].repeat(10) {
+            let paths = (0..8).map(|n| (format!("/copy{n}"), json!(source)));
+            let request = json!({"replace_files": Value::from_iter(paths), "select": ["uuid"]});
+            update(&rig.client, uuid, request).ok();
+        }
     };
     // The plans are made while the table is small.
     commit_ten(&rig.client.new_collection());
@@ -273,5 +280,5 @@ fn postgres_reads_only_the_rows_that_a_commit_needs() {
     let read =
         "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'entries'";
     let rows: u64 = postgres.query(database, read).trim().parse().unwrap();
-    assert!((20..1000).contains(&rows), "{rows} rows were read");
+    assert!((20..3000).contains(&rows), "{rows} rows were read");
 }

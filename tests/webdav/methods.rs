@@ -146,6 +146,22 @@ fn conditions_hold_at_the_commit_and_a_cut_upload_changes_nothing() {
 }
 
 #[test]
+fn new_files_overwrites_and_refusals_at_once_each_get_their_own_answer() {
+    let (server, uuid, dav) = start();
+    assert_eq!(dav.status("MKCOL", "dir", &[]), 201);
+    let mut expected = tree([("dir/kept", "kept")]);
+    dav.put("dir/kept", "kept");
+    let answers = in_parallel(8, |n| {
+        let (own, lost) = (format!("dir/{n}"), format!("absent/{n}"));
+        [(&*own, "old"), ("dir", "file"), (&own, "new"), (&lost, "lost")]
+            .map(|(path, text)| dav.put(path, text))
+    });
+    assert_eq!(answers, [[201, 405, 204, 409]; 8]);
+    expected.extend((0..8).map(|n| (format!("dir/{n}"), "new".into())));
+    assert_same_tree(&server.client().tree(&uuid), &expected);
+}
+
+#[test]
 fn an_upload_that_outlasts_its_first_block_s_signature_is_refused() {
     let server = Server::with(&Store::default(), Flavor::Ours, |it| it.arg("--signature-ttl=1"));
     let dav = Dav::new(&server, &server.client().new_collection());

@@ -153,7 +153,7 @@ impl Server {
         let key = edit.idempotency_key.as_deref();
         let mut reads = vec![Head::select_with(uuid, edit.guard.clone())?];
         reads.extend(key.map(|key| idempotency::select(id, key)));
-        reads.extend(Part::select(id, &footprint));
+        reads.extend(Part::select(&self.db.query(), id, &footprint));
 
         let mut transaction = self.db.write_locking(uuid).await?;
         if create {
@@ -178,7 +178,6 @@ impl Server {
         let needs_hash = self.stock || edit.expected_hash.is_some();
         let detail = if needs_hash { edit.detail.max(Detail::Hash) } else { edit.detail };
         let mut describer = self.describer(uuid, detail);
-        blocks::store_inline(&mut transaction, &edit.blocks).await?;
 
         let (mut step, mut refused) = (Step::default(), Vec::new());
         let mut changed = false;
@@ -223,6 +222,9 @@ impl Server {
                 transaction.defer(idempotency::insert(id, key, (!is_fence).then_some(&refused)));
             }
         }
+        // An edit that came to nothing is worth no disk flush.
+        let blocks = if changed || refused.is_empty() { &edit.blocks[..] } else { &[] };
+        blocks::store_inline(&mut transaction, blocks).await?;
         describer.describe(&mut transaction, &mut head).await?;
         if edit.expected_hash.is_some()
             && ![&before.hash, &head.hash].contains(&&edit.expected_hash)
@@ -242,9 +244,7 @@ impl Server {
         };
         transaction.commit().await?;
         self.metrics.commits.inc_by(changed.into());
-        self.metrics
-            .bytes_stored
-            .inc_by(edit.blocks.iter().map(|(id, _)| u64::from(id.size)).sum());
+        self.metrics.bytes_stored.inc_by(blocks.iter().map(|(id, _)| u64::from(id.size)).sum());
         self.snapshots.keep(id, describer.snapshot.take());
 
         let signer = signer.until(head.trash_at);

@@ -87,11 +87,31 @@ pub fn select(collection: i64, condition: Sql) -> Sql {
         .append(condition)
 }
 
-pub fn select_paths<'a>(collection: i64, paths: impl IntoIterator<Item = &'a str>) -> Vec<Sql> {
+/// Makes the condition for the rows whose keys are given as `(?), (?), ...`.
+pub fn among(session: &Session, collection: i64) -> impl Fn(Sql) -> Sql + use<> {
+    // Before version 17, PostgreSQL reads a whole collection in place of a list of its keys if it
+    // takes the collection for small, and keeps that plan. This form leaves it no choice.
+    const BY_ADDRESS: &str = "ctid = ANY (ARRAY(SELECT
+        (SELECT ctid FROM entries WHERE collection = ? AND path_key = column1) FROM (VALUES ";
+    let (before, after) = match session.is_postgres() {
+        true => (BY_ADDRESS, ") AS wanted))"),
+        false => ("collection = ? AND path_key IN (", ")"),
+    };
+    move |keys| sql!(before, collection).append(keys).push(after)
+}
+
+pub fn select_paths<'a>(
+    session: &Session,
+    collection: i64,
+    paths: impl IntoIterator<Item = &'a str>,
+) -> Vec<Sql> {
     let keys: BTreeSet<_> = paths.into_iter().map(key).collect();
-    let among =
-        |keys: &[Vec<u8>]| sql!(" AND path_key IN ").append(Sql::tuple(keys.iter().cloned()));
-    Vec::from_iter(keys).chunks(CHUNK).map(|keys| select(collection, among(keys))).collect()
+    let select = |keys: &[Vec<u8>]| {
+        let keys = Sql::join(keys.iter().map(|key| Sql::tuple([&key[..]])), ", ");
+        sql!("SELECT path_key, node, version FROM entries WHERE ")
+            .append(among(session, collection)(keys))
+    };
+    Vec::from_iter(keys).chunks(CHUNK).map(select).collect()
 }
 
 pub fn select_since(collection: i64, version: i64) -> Sql {

@@ -18,16 +18,24 @@ pub struct Part {
 }
 
 /// The statements for `paths` and the directories above them.
-fn select_with_ancestors<'a>(collection: i64, paths: impl Iterator<Item = &'a String>) -> Vec<Sql> {
+fn select_with_ancestors<'a>(
+    session: &Session,
+    collection: i64,
+    paths: impl Iterator<Item = &'a String>,
+) -> Vec<Sql> {
     let all = paths.flat_map(|path| path::ancestors(path).chain([path.as_str()]));
-    entry::select_paths(collection, all.collect::<HashSet<_>>())
+    entry::select_paths(session, collection, all.collect::<HashSet<_>>())
 }
 
 impl Part {
     /// The statements whose rows [`Part::load`] starts from. Unless an edit touches a whole
     /// directory, it needs no others.
-    pub fn select(collection: i64, footprint: &Footprint) -> Vec<Sql> {
-        select_with_ancestors(collection, footprint.nodes.iter().chain(&footprint.subtrees))
+    pub fn select(session: &Session, collection: i64, footprint: &Footprint) -> Vec<Sql> {
+        select_with_ancestors(
+            session,
+            collection,
+            footprint.nodes.iter().chain(&footprint.subtrees),
+        )
     }
 
     pub async fn load(
@@ -76,7 +84,7 @@ impl Part {
             }
         }
         drop(rows);
-        let selects = select_with_ancestors(head.id, users.iter());
+        let selects = select_with_ancestors(session, head.id, users.iter());
         self.add_all(head, session.fetch_each(selects).await?)
     }
 

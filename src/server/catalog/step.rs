@@ -108,22 +108,17 @@ impl Step {
         let key = |entry: &Entry| [Arg::from(entry::key(&entry.path))];
         let kept: Vec<_> =
             displaced().filter(|entry| hashed.contains(&entry.path)).map(key).collect();
+        let among = entry::among(transaction, id);
         let keep = |keys| {
             let insert = sql!(
                 "INSERT INTO history (collection, replaced_in, path_key, version, node)
-                 SELECT collection, ?, path_key, version, node FROM entries
-                 WHERE collection = ? AND path_key IN (",
-                version,
-                id
+                 SELECT collection, ?, path_key, version, node FROM entries WHERE ",
+                version
             );
-            insert.append(keys).push(")")
+            insert.append(among(keys))
         };
         transaction.defer_rows(kept, keep).await?;
-        let delete = |keys| {
-            sql!("DELETE FROM entries WHERE collection = ? AND path_key IN (", id)
-                .append(keys)
-                .push(")")
-        };
+        let delete = |keys| sql!("DELETE FROM entries WHERE ").append(among(keys));
         transaction.defer_rows(Vec::from_iter(self.dropped.iter().map(key)), delete).await?;
         for entries in written.chunks(ENCODED_AT_ONCE) {
             let row = |entry: &Entry| {

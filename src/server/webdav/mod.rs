@@ -29,8 +29,9 @@ use self::batch::{Batches, Write};
 use self::data::{Data, Upload};
 use self::request::{MAX_XML_BYTES, Request};
 use self::view::{Intent, View};
+use super::blocks::MAX_INLINE_BYTES;
 use super::catalog::entry;
-use super::catalog::head::Head;
+use super::catalog::head::collection_id;
 use super::db::Sql;
 use super::http::Incoming;
 use super::tokens::{self, sessions};
@@ -151,11 +152,18 @@ impl Exchange {
     async fn write(self: &Arc<Self>, mut content: Option<&mut Incoming>) -> Result<Response> {
         let (server, caller, uuid) = (&self.server, &self.caller, &self.request.id);
         let mut upload = Upload::default();
+        // The commit checks all that a view holds, so a guess saves a trip to the database. Only a
+        // small body is taken on that ground.
+        let is_small = content.as_ref().is_some_and(|body| body.expected <= MAX_INLINE_BYTES);
+        let mut may_guess = is_small && self.request.may_create();
         loop {
-            let (head, view) = View::to_write(self).await?;
+            let is_guess = std::mem::take(&mut may_guess);
+            let view = if is_guess { View::guess(self) } else { View::to_write(self).await? };
             let mut response = self.judge(&view).await?;
-            if !response.status().is_success() {
-                return Ok(response);
+            match response.status().is_success() {
+                true => {}
+                false if is_guess => continue,
+                false => return Ok(response),
             }
             if let Some(body) = content.take() {
                 upload = data::receive(&self.blocks, body).await?;
@@ -165,7 +173,7 @@ impl Exchange {
             if let Some(lock) = &intent.take {
                 lock.take(&server.db, caller, uuid).await?;
             }
-            let committed = self.commit(&head, &view, &intent, &upload).await;
+            let committed = self.commit(&view, &intent, &upload).await;
             if let Some(lock) = intent.take.as_ref().filter(|_| !matches!(committed, Ok(true))) {
                 tokens::close_session(&server.db, &lock.session).await?;
             }
@@ -181,19 +189,14 @@ impl Exchange {
     }
 
     /// Returns false, with nothing changed, if the view no longer holds.
-    async fn commit(
-        &self,
-        head: &Head,
-        view: &View,
-        intent: &Intent,
-        upload: &Upload,
-    ) -> Result<bool> {
+    async fn commit(&self, view: &View, intent: &Intent, upload: &Upload) -> Result<bool> {
         if intent.update.is_empty() && !intent.writes_file {
             return Ok(true);
         }
         upload.check_fresh()?;
-        let Request { path, destination, .. } = &self.request;
-        let changed = || entry::select_since(head.id, head.version).append(entry::exactly(path));
+        let Request { id, path, destination, .. } = &self.request;
+        let changed =
+            || entry::select_since(collection_id(id), view.version).append(entry::exactly(path));
         let write = Write {
             scope: if destination.is_some() { String::new() } else { path.clone() },
             update: Update { preconditions: vec![view.preconditions()], ..intent.update.clone() },
@@ -204,7 +207,7 @@ impl Exchange {
             unseen_lock: self.unseen_lock(view, intent),
             unseen_attributes: self.request.is("PROPPATCH").then(changed),
         };
-        self.batches.commit(&self.server, &self.caller, &head.uuid, write).await
+        self.batches.commit(&self.server, &self.caller, id, write).await
     }
 
     /// The condition for a lock on the request's paths that is newer than the view.

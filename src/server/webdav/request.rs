@@ -61,6 +61,13 @@ impl Request {
         !matches!(self.head.method.as_str(), "GET" | "HEAD" | "OPTIONS" | "PROPFIND")
     }
 
+    /// Whether it is an upload that shows no sign of meeting a file, a lock or a refusal.
+    pub fn may_create(&self) -> bool {
+        let has = |name| self.head.headers.contains_key(name);
+        let signs = ["if", "if-match", "if-unmodified-since", "expect"];
+        self.is("PUT") && !self.path.is_empty() && !signs.into_iter().any(has)
+    }
+
     pub fn is_shallow(&self) -> bool {
         self.head.headers.get("depth").is_some_and(|depth| depth == "0")
     }

@@ -23,7 +23,7 @@ use super::data::OpenFile;
 use super::locks::{self, Lock};
 use super::properties;
 use super::request::{is_reserved, relative};
-use crate::manifest::{Precondition, Update, path};
+use crate::manifest::{Meta, Precondition, Update, path};
 use crate::server::Result;
 use crate::server::catalog::access::Level;
 use crate::server::catalog::entry::{self, Entry};
@@ -45,6 +45,8 @@ pub struct Intent {
 pub struct View {
     exchange: Arc<Exchange>,
     seen: Arc<Seen>,
+    /// Of the collection. Only [`View::to_write`] reads it.
+    pub version: i64,
 }
 
 type Entries = BTreeMap<String, Option<Entry>>;
@@ -90,8 +92,8 @@ impl View {
         Ok(Self::new(exchange, entries, locks))
     }
 
-    /// Sees the request's paths and their parents, after the head, if the caller may write there.
-    pub async fn to_write(exchange: &Arc<Exchange>) -> Result<(Head, Self)> {
+    /// Sees the request's paths and their parents, if the caller may write there.
+    pub async fn to_write(exchange: &Arc<Exchange>) -> Result<Self> {
         let Exchange { server, caller, request, .. } = &**exchange;
         let (uuid, mut session) = (&request.id, server.db.query());
         let paths = Vec::from_iter(request.paths().flat_map(|it| [it, path::split(it).0]));
@@ -100,7 +102,7 @@ impl View {
             Head::select(uuid)?,
             locks::select(&session, uuid, locks::overlapping(request.paths())),
         ];
-        selects.extend(entry::select_paths(collection_id(uuid), paths));
+        selects.extend(entry::select_paths(&session, collection_id(uuid), paths));
         let rows = session.fetch_each(selects).await?;
         let head = Head::from_rows(uuid, &rows[0])?;
         head.require(&mut session, caller, Level::Write, false).await?;
@@ -109,12 +111,20 @@ impl View {
             entries.insert(entry.path.clone(), Some(entry));
         }
         let locks = rows[1].iter().map(Lock::from_row).collect::<Result<_>>()?;
-        Ok((head, Self::new(exchange, entries, locks)))
+        Ok(Self { version: head.version, ..Self::new(exchange, entries, locks) })
+    }
+
+    /// What most uploads would see: a free name in a directory, and no lock.
+    pub fn guess(exchange: &Arc<Exchange>) -> Self {
+        let path = &exchange.request.path;
+        let dir = path::split(path).0.to_owned();
+        let parent = Entry { path: dir.clone(), meta: Meta::default(), extents: None };
+        Self::new(exchange, Entries::from([(dir, Some(parent)), (path.clone(), None)]), Vec::new())
     }
 
     fn new(exchange: &Arc<Exchange>, entries: Entries, locks: Vec<Lock>) -> Self {
         let seen = Arc::new(Seen { entries, locks, intent: Mutex::default() });
-        Self { exchange: exchange.clone(), seen }
+        Self { exchange: exchange.clone(), seen, version: 0 }
     }
 
     /// What dav-server has done so far.
