@@ -25,6 +25,8 @@ pub struct Cluster {
     pub replace_segments: bool,
     /// Whether this is a keepfs server with its extensions on.
     pub extensions: bool,
+    /// Whether its Keep takes a block whose MD5 the sender has not computed.
+    pub hashes_blocks: bool,
     pub websocket_url: Option<Url>,
 }
 
@@ -103,6 +105,7 @@ impl From<Discovery> for Cluster {
                 .unwrap_or(usize::MAX),
             replace_segments: update.parameters.replace_segments.is_some(),
             extensions: document.keepfs["version"] == EXTENSIONS_VERSION,
+            hashes_blocks: document.keepfs["hashes_blocks"] == true,
             websocket_url: document.websocket_url.and_then(|url| url.parse().ok()),
         }
     }

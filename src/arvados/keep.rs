@@ -18,12 +18,23 @@ use tokio::time::timeout;
 use super::http::{Http, Reply, join};
 use super::retry::Attempts;
 use super::services::{Service, Services};
-use super::{Api, Error, Retry, Settings};
+use super::{Api, Error, Retry, Settings, md5};
 use crate::manifest::{BlockId, Digest, Locator};
 
 /// A server that sends the same wrong bytes this often has them on its disk.
 const SAME_DAMAGE: u32 = 3;
 const LONGEST_LOCATOR: usize = 4096;
+/// Stands for the MD5 when a keepfs server is to compute that.
+pub const CRC_HEADER: &str = "X-Keepfs-Crc32";
+/// Leaving a smaller block's MD5 to the server would save little.
+const LARGEST_ALWAYS_HASHED: usize = 4 << 20;
+
+/// What tells a server that a block has arrived intact.
+#[derive(Clone, Copy)]
+pub enum Sum {
+    Md5(Digest),
+    Crc(u32),
+}
 
 /// How many copies of a block to store, and where. The default is the cluster's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -59,6 +70,8 @@ struct Inner {
     http: Http,
     retry: Retry,
     default_replicas: u32,
+    /// There is one server, so no MD5 is needed to choose it, and it computes one anyway.
+    server_hashes: bool,
     services: Services,
     cluster_audience: u128,
     token_audience: u128,
@@ -84,6 +97,7 @@ impl Keep {
             http: api.endpoint.http.clone(),
             retry: api.retry,
             default_replicas: api.cluster().default_replication,
+            server_hashes: api.cluster().hashes_blocks && settings.keep_services.is_empty(),
             services: Services::new(api, &settings.keep_services),
             gets: AtomicU64::new(0),
             puts: AtomicU64::new(0),
@@ -133,13 +147,27 @@ impl Keep {
         }
     }
 
+    /// The cheapest sum that this cluster takes for the block that `chunks` make up.
+    pub async fn sum(&self, chunks: &[Bytes]) -> Sum {
+        if !self.0.server_hashes || total_len(chunks) <= LARGEST_ALWAYS_HASHED {
+            return Sum::Md5(md5::digest(chunks.to_vec()).await);
+        }
+        let mut crc = crc32fast::Hasher::new();
+        for chunk in chunks {
+            crc.update(chunk);
+            tokio::task::yield_now().await;
+        }
+        Sum::Crc(crc.finalize())
+    }
+
     /// Stores the block that `chunks` make up, and returns its signed locator.
     pub async fn put(
         &self,
-        id: BlockId,
+        sum: Sum,
         chunks: &[Bytes],
         placement: &Placement,
     ) -> Result<Locator, Error> {
+        let md5 = if let Sum::Md5(md5) = sum { md5 } else { BlockId::EMPTY.md5 };
         let wanted = placement.replicas.unwrap_or(self.0.default_replicas).max(1);
         let mut probe = Probe::new(&self.0);
         let mut copies = Copies { wanted, ..Copies::default() };
@@ -150,7 +178,7 @@ impl Keep {
                     named => Ok(named),
                 }
             };
-            let order = futures::try_join!(self.0.services.order(id.md5, ""), classes);
+            let order = futures::try_join!(self.0.services.order(md5, ""), classes);
             let order = order.map(|(order, classes)| {
                 copies.classes = classes.to_vec();
                 order
@@ -166,7 +194,7 @@ impl Keep {
                     expected += share;
                     let (order, patience) = (copies.order(), probe.patience());
                     running.push(async move {
-                        let outcome = self.0.put_to(&service, id, chunks, order, patience).await;
+                        let outcome = self.0.put_to(&service, sum, chunks, order, patience).await;
                         (service, share, outcome)
                     });
                 }
@@ -237,13 +265,14 @@ impl Inner {
     async fn put_to(
         &self,
         service: &Service,
-        id: BlockId,
+        sum: Sum,
         chunks: &[Bytes],
         order: Placement,
         patience: Duration,
     ) -> Result<(Locator, Receipt), Error> {
         self.puts.fetch_add(1, Relaxed);
-        self.bytes_sent.fetch_add(id.size.into(), Relaxed);
+        let size = total_len(chunks) as u32;
+        self.bytes_sent.fetch_add(size.into(), Relaxed);
         // An upload may take any time as long as it moves.
         let progress = Arc::new(Notify::new());
         let stalled = async { while timeout(patience, progress.notified()).await.is_ok() {} };
@@ -252,10 +281,17 @@ impl Inner {
             moved.notify_one();
             Ok::<_, Infallible>(chunk)
         });
-        let url = join(&service.url, [id.md5.to_string().as_str()]);
-        let mut request = (self.http.request(Method::PUT, url))
+        let request = match sum {
+            Sum::Md5(md5) => {
+                self.http.request(Method::PUT, join(&service.url, [&*md5.to_string()]))
+            }
+            Sum::Crc(crc) => {
+                self.http.request(Method::POST, service.url.clone()).header(CRC_HEADER, crc)
+            }
+        };
+        let mut request = request
             .header(CONTENT_TYPE, "application/octet-stream")
-            .header(CONTENT_LENGTH, id.size)
+            .header(CONTENT_LENGTH, size)
             .header("X-Keep-Desired-Replicas", order.replicas.unwrap_or(1))
             .body(Body::wrap_stream(body));
         if !order.storage_classes.is_empty() {
@@ -263,14 +299,20 @@ impl Inner {
         }
         let mut reply = self.http.send_until(request, patience, stalled).await?;
         let body = reply.body_within(LONGEST_LOCATOR).await?;
+        let is_ours =
+            |id: BlockId| id.size == size && !matches!(sum, Sum::Md5(md5) if md5 != id.md5);
         match String::from_utf8_lossy(&body).trim().parse::<Locator>() {
-            Ok(locator) if locator.id() == id => Ok((locator, Receipt::of(&reply))),
+            Ok(locator) if is_ours(locator.id()) => Ok((locator, Receipt::of(&reply))),
             _ => {
-                let cause = format!("it is not a locator for block {id}");
+                let cause = "it is not a locator for the block".to_owned();
                 Err(Error::BadReply { host: reply.host(), cause })
             }
         }
     }
+}
+
+fn total_len(chunks: &[Bytes]) -> usize {
+    chunks.iter().map(Bytes::len).sum()
 }
 
 /// What one server says that it stored.

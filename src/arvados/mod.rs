@@ -18,7 +18,7 @@ pub use cluster::Cluster;
 pub use error::Error;
 pub use events::{Event, Events};
 pub(crate) use http::root_cause;
-pub use keep::{Keep, Placement, Sink, Traffic};
+pub use keep::{CRC_HEADER, Keep, Placement, Sink, Sum, Traffic};
 pub use list::{List, PAGE_SIZE};
 pub use reqwest::Method;
 pub use retry::Retry;

@@ -11,8 +11,8 @@ use crate::manifest::BlockId;
 pub enum Error {
     #[error("cannot read block {0}: {1}")]
     Get(BlockId, arvados::Error),
-    #[error("cannot store block {0}: {1}")]
-    Put(BlockId, arvados::Error),
+    #[error("cannot store a block: {0}")]
+    Put(arvados::Error),
     #[error("cannot use the disk cache in {0:?}: {1}")]
     Cache(PathBuf, Arc<std::io::Error>),
     #[error("there is no disk cache to fill")]
@@ -26,7 +26,7 @@ pub enum Error {
 impl Error {
     fn cause(&self) -> Option<&arvados::Error> {
         match self {
-            Self::Get(_, cause) | Self::Put(_, cause) => Some(cause),
+            Self::Get(_, cause) | Self::Put(cause) => Some(cause),
             _ => None,
         }
     }

@@ -15,7 +15,7 @@ use super::content::Piece;
 use super::memory::Buffer;
 use super::page::PAGE;
 use super::{Blocks, Content, Error, zeros};
-use crate::arvados::{Placement, md5};
+use crate::arvados::{Placement, Sum};
 use crate::manifest::{BlockId, Extent, Locator, MAX_BLOCK_SIZE};
 
 const PARALLEL_PUTS: usize = 8;
@@ -194,7 +194,7 @@ impl Blocks {
         }
         for (id, holes) in holes {
             let chunks = Vec::from_iter(zeros::bytes(id.size.into()));
-            let block = self.put_hashed(id, &chunks, placement).await?;
+            let block = self.send(Sum::Md5(id.md5), &chunks, placement).await?;
             holes.iter().for_each(|hole| _ = hole.set(block.clone()));
         }
         Ok(())
@@ -212,26 +212,20 @@ impl Blocks {
         if let Some(whole) = &kept {
             chunks = vec![whole.clone()];
         }
-        let id = BlockId { md5: md5::digest(chunks.clone()).await, size: size as u32 };
-        let block = self.put_hashed(id, &chunks, placement).await?;
+        let block = self.send(self.0.keep.sum(&chunks).await, &chunks, placement).await?;
         if let Some(whole) = &kept {
-            self.0.ram.insert_whole(id, whole);
+            self.0.ram.insert_whole(block.id(), whole);
         }
         Ok(block)
     }
 
-    async fn put_hashed(
+    async fn send(
         &self,
-        id: BlockId,
+        sum: Sum,
         chunks: &[Bytes],
         placement: &Placement,
     ) -> Result<Arc<Locator>, Error> {
         let _slot = self.0.uploads.slots.acquire().await;
-        self.0
-            .keep
-            .put(id, chunks, placement)
-            .await
-            .map(Arc::new)
-            .map_err(|cause| Error::Put(id, cause))
+        self.0.keep.put(sum, chunks, placement).await.map(Arc::new).map_err(Error::Put)
     }
 }

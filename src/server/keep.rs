@@ -7,9 +7,11 @@ use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::blocks::Check;
 use super::http::Incoming;
 use super::signing::BadSignature;
 use super::{Caller, Error, Result, Server};
+use crate::arvados::CRC_HEADER;
 use crate::manifest::{Digest, Locator, MAX_BLOCK_SIZE};
 
 /// Takes every path that no other route has. It never quotes one, which may hold a signature.
@@ -17,16 +19,18 @@ pub async fn handle(State(server): State<Server>, request: Request) -> Result<Re
     let (mut parts, body) = request.into_parts();
     let path = parts.uri.path().trim_start_matches('/');
     let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned();
+    if parts.method == Method::POST && path.is_empty() && !server.stock {
+        let crc = parts.headers.get(CRC_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
+        let missing = || Error::bad_request(format!("{CRC_HEADER} must be a decimal number"));
+        return receive(&server, &mut parts, body, crc.map(Check::Crc).ok_or_else(missing)).await;
+    }
     let Some(Ok(md5)) = path.split('+').next().map(str::parse::<Digest>) else {
         return Err(Error::Refused(StatusCode::NOT_FOUND, "Path not found".into()));
     };
     match (&parts.method, path.parse::<Locator>()) {
         (&Method::PUT, locator) => {
-            let mut body = Incoming::new(&parts.headers, body, "a block", MAX_BLOCK_SIZE)?;
             let size = locator.ok().map(|locator| locator.id().size);
-            let answer = put(&server, &mut parts, &mut body, md5, size).await;
-            body.discard().await;
-            answer
+            receive(&server, &mut parts, body, Ok(Check::Hash { md5, size })).await
         }
         (&Method::GET | &Method::HEAD, Ok(locator)) => get(&server, &mut parts, &locator).await,
         _ => {
@@ -36,19 +40,31 @@ pub async fn handle(State(server): State<Server>, request: Request) -> Result<Re
     }
 }
 
+/// Reads the whole body even to refuse it.
+async fn receive(
+    server: &Server,
+    parts: &mut Parts,
+    body: Body,
+    check: Result<Check>,
+) -> Result<Response> {
+    let mut body = Incoming::new(&parts.headers, body, "a block", MAX_BLOCK_SIZE)?;
+    let answer = put(server, parts, &mut body, check).await;
+    body.discard().await;
+    answer
+}
+
 async fn put(
     server: &Server,
     parts: &mut Parts,
     body: &mut Incoming,
-    md5: Digest,
-    size: Option<u32>,
+    check: Result<Check>,
 ) -> Result<Response> {
     let caller = Caller::from_request_parts(parts, server).await?;
     let classes = parts.headers.get("X-Keep-Storage-Classes").and_then(|value| value.to_str().ok());
     if classes.is_some_and(|classes| classes.split(',').all(|class| class.trim() != "default")) {
         return Err(Error::invalid("\"default\" is the one storage class of this server"));
     }
-    let (id, signer) = server.put_block(md5, size, body, || server.signer(&caller)).await?;
+    let (id, signer) = server.put_block(check?, body, || server.signer(&caller)).await?;
     server.metrics.bytes_stored.inc_by(id.size.into());
     let headers =
         [("X-Keep-Replicas-Stored", "1"), ("X-Keep-Storage-Classes-Confirmed", "default=1")];

@@ -9,7 +9,7 @@ use keepfs::manifest::{Extent, Signature};
 
 use crate::rig::{KIB, MIB, Rig, on_disk, read_all, store, unstored};
 use crate::support::proxy::{Request, Service};
-use crate::support::{Fault, random_bytes, scratch};
+use crate::support::{Fault, Flavor, Proxy, Server, random_bytes, scratch};
 
 #[tokio::test]
 async fn a_damaged_block_comes_from_another_server() {
@@ -96,6 +96,20 @@ async fn a_store_that_failed_can_be_repeated() {
     rig.proxy.times(1, Request::is_block_write, Fault::DropReply);
     store(&blocks, &content).await.unwrap();
     assert!(rig.read_back(&content).await == random_bytes(1, 2 * MIB));
+}
+
+#[tokio::test]
+async fn only_a_server_that_offers_it_is_left_to_hash_a_large_block() {
+    for (flavor, method) in [(Flavor::Ours, "POST"), (Flavor::Stock, "PUT")] {
+        let server = Server::start(flavor);
+        let rig = Rig { proxy: Proxy::start(&server), server };
+        let (blocks, content) = (rig.blocks(Options::default()).await, unstored(1, 5 * MIB));
+        rig.proxy.times(1, Request::is_block_write, Fault::DropReply);
+        store(&blocks, &content).await.unwrap();
+        let writes = rig.proxy.requests().into_iter().filter(Request::is_block_write);
+        assert_eq!(Vec::from_iter(writes.map(|request| request.method)), [method; 2]);
+        assert!(rig.read_back(&content).await == random_bytes(1, 5 * MIB));
+    }
 }
 
 #[tokio::test]

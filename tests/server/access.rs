@@ -104,6 +104,7 @@ fn strangers_and_revoked_tokens_are_refused_on_every_route(rig: &Rig) {
     ];
     all.extend(others.map(|target| ("GET", target.to_owned())));
     all.extend([("GET", block.clone()), ("HEAD", block), ("PUT", format!("/{}", Digest::of(b"")))]);
+    all.push(("POST", "/".into()));
     let misnamed = format!("v2/{}/{}", revoked.split('/').nth(1).unwrap(), rig.server.token);
     for token in [&revoked, "wrong", "", &misnamed] {
         let endpoint = second.with_token(token);

@@ -10,7 +10,11 @@ use crate::rig::{Rig, status, update};
 use crate::support::data::tree;
 use crate::support::{Reply, Run, random_bytes};
 
-on_every_store!(a_block_needs_its_hash_and_a_signature, damage_is_found_and_never_served_whole);
+on_every_store!(
+    a_block_needs_its_hash_and_a_signature,
+    a_block_that_comes_with_its_crc_is_hashed_here,
+    damage_is_found_and_never_served_whole,
+);
 
 fn a_block_needs_its_hash_and_a_signature(rig: &Rig) {
     let client = &rig.client;
@@ -57,6 +61,21 @@ fn a_block_needs_its_hash_and_a_signature(rig: &Rig) {
         assert_eq!(update(client, &client.new_collection(), request).status, expected);
     }
     assert_eq!(client.get_block(&locator).ok().body, one);
+}
+
+fn a_block_that_comes_with_its_crc_is_hashed_here(rig: &Rig) {
+    let (client, data) = (&rig.client, random_bytes(1, (3 << 20) + 1));
+    let post = |crc: &str| {
+        Reply::to(client.request("POST", "/").header("X-Keepfs-Crc32", crc).body(data.clone()))
+    };
+    let crc = crc32fast::hash(&data);
+    for wrong in [&(crc ^ 1).to_string(), "", "none"] {
+        assert_eq!(post(wrong).status, 400, "{wrong:?}");
+    }
+    assert!(!rig.block_file(&data).exists());
+    let locator = post(&crc.to_string()).ok().text();
+    assert!(locator.starts_with(&format!("{}+{}+A", Digest::of(&data), data.len())), "{locator}");
+    assert!(client.get_block(locator.trim()).ok().body == data);
 }
 
 fn damage_is_found_and_never_served_whole(rig: &Rig) {

@@ -62,7 +62,7 @@ impl Request {
     }
 
     pub fn is_block_write(&self) -> bool {
-        matches!(self.service, Service::Keep(_)) && self.method == "PUT"
+        matches!(self.service, Service::Keep(_)) && matches!(&*self.method, "PUT" | "POST")
     }
 }
 

@@ -145,7 +145,7 @@ pub async fn document(State(server): State<Server>, origin: Origin) -> Json<Valu
         "resources": resources,
     });
     if !server.stock {
-        document["keepfs"] = json!({"version": 1});
+        document["keepfs"] = json!({"version": 1, "hashes_blocks": true});
     }
     Json(document)
 }

@@ -1,8 +1,8 @@
 //! Stored blocks. Each has a row, and its bytes are in the volume or, if it came with a commit, in
 //! that row.
 //!
-//! A block is checked against its MD5 when it arrives. From then on its CRC, which costs a tenth as
-//! much, finds damage, and tells it from another block with the same MD5.
+//! A block's MD5 is computed when it arrives. From then on its CRC, which costs a tenth as much,
+//! finds damage, and tells it from another block with the same MD5.
 
 mod bucket;
 mod directory;
@@ -27,6 +27,27 @@ use crate::manifest::{BlockId, Digest};
 pub const MAX_INLINE_BYTES: usize = 256 << 10;
 
 pub type Chunks = BoxStream<'static, Result<Bytes>>;
+
+/// What the sender of a block says of it.
+#[derive(Clone, Copy)]
+pub enum Check {
+    Hash { md5: Digest, size: Option<u32> },
+    Crc(u32),
+}
+
+impl Check {
+    fn apply(self, id: BlockId, crc: u32) -> Result<()> {
+        match self {
+            Self::Hash { md5, size } if md5 != id.md5 || size.is_some_and(|it| it != id.size) => {
+                Err(Error::bad_request("the block does not match the hash or size in the URL"))
+            }
+            Self::Crc(stated) if stated != crc => {
+                Err(Error::bad_request("the block does not match its CRC-32"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
 
 /// The row of a block that was stored just now.
 fn row(id: BlockId, crc: u32, bytes: Option<&[u8]>) -> [Arg; 5] {
@@ -97,29 +118,26 @@ impl Store {
     /// garbage collection counts.
     pub(super) async fn put_block<T>(
         &self,
-        md5: Digest,
-        size: Option<u32>,
+        check: Check,
         body: &mut Incoming,
         on_arrival: impl FnOnce() -> T,
     ) -> Result<(BlockId, T)> {
         let mut upload = self.volume.upload(body.expected).await?;
         let (mut hasher, mut crc) = (Hasher::default(), crc32fast::Hasher::new());
-        let mut id = BlockId { md5, size: 0 };
-        let mut rest = Bytes::new();
+        let (mut size, mut rest) = (0, Bytes::new());
         while let Some(chunk) = next_page(body, &mut rest).await? {
-            id.size += chunk.len() as u32;
+            size += chunk.len() as u32;
             crc.update(&chunk);
             hasher.update(chunk.clone());
             upload.write(chunk).await?;
             hasher.catch_up().await;
         }
-        let (flushed, digest) = tokio::join!(upload.flush(), hasher.finish());
+        let (flushed, md5) = tokio::join!(upload.flush(), hasher.finish());
         flushed?;
-        if digest != md5 || size.is_some_and(|size| size != id.size) {
-            return Err(Error::bad_request("the block does not match the hash or size in the URL"));
-        }
+        let (id, crc) = (BlockId { md5, size }, crc.finalize());
+        check.apply(id, crc)?;
         let arrived = on_arrival();
-        let is_inline = self.reserve(id, crc.finalize()).await.map_err(explain_collision)?;
+        let is_inline = self.reserve(id, crc).await.map_err(explain_collision)?;
         upload.publish(md5).await?;
         if is_inline {
             // Readers would prefer that copy, which may be the damage that this is to repair.
