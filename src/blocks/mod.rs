@@ -8,6 +8,7 @@ mod download;
 mod draft;
 mod error;
 mod fetch;
+mod mapping;
 mod memory;
 mod pack;
 pub mod page;

@@ -1,7 +1,6 @@
 //! Reused buffers for large data. Fresh memory costs as much as MD5 does, and so does a trip
 //! through the system's page cache, which these are aligned to avoid.
 
-use std::alloc::{Layout, handle_alloc_error};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
@@ -9,9 +8,10 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use bytes::Bytes;
-use memmap2::{MmapMut, MmapOptions};
 use parking_lot::Mutex;
 use rustix::fs::{OFlags, fcntl_setfl};
+
+use super::mapping::Mapping;
 
 pub const PAGE: usize = 1 << 20;
 /// Pages that nobody wanted for this long go back to the system.
@@ -19,7 +19,7 @@ const IDLE_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Spare {
-    pages: Vec<MmapMut>,
+    pages: Vec<Mapping>,
     /// The fewest that there were since the last look.
     unwanted: usize,
 }
@@ -43,7 +43,7 @@ pub(super) fn limit_spare(bytes: usize) {
 /// Up to [`PAGE`] bytes.
 pub struct Page {
     /// Absent only while it is dropped.
-    memory: Option<MmapMut>,
+    memory: Option<Mapping>,
     len: usize,
 }
 
@@ -54,8 +54,9 @@ impl Default for Page {
         spare.unwanted = spare.unwanted.min(spare.pages.len());
         drop(spare);
         let fresh = || {
-            let mapped = MmapOptions::new().len(PAGE).populate().map_anon();
-            mapped.unwrap_or_else(|_| handle_alloc_error(Layout::new::<[u8; PAGE]>()))
+            let [ours, next] = Mapping::pair();
+            SPARE.lock().pages.push(next);
+            ours
         };
         Self { memory: Some(reused.unwrap_or_else(fresh)), len: 0 }
     }
