@@ -37,7 +37,7 @@ struct State {
     open: Option<(u64, Buffer)>,
     /// Bytes written since the draft last started an upload.
     unsent: u64,
-    block_finished_at: Option<Instant>,
+    block_begun_at: Instant,
     /// The end of a full block that waits for the next.
     held_back: Option<u64>,
 }
@@ -171,7 +171,8 @@ impl Shared {
         }
         state.unsent = 0;
         let earlier = state.held_back.take();
-        if self.is_bound_by_hashing(state) && earlier.is_none() {
+        let took = std::mem::replace(&mut state.block_begun_at, Instant::now()).elapsed();
+        if self.is_bound_by_hashing(took) && earlier.is_none() {
             state.held_back = Some(end);
             return;
         }
@@ -183,10 +184,9 @@ impl Shared {
 
     /// Two blocks hash in the time of one. So a lone, fast writer sends them in pairs, if the budget
     /// has room for a pair that is hashed, a pair that is sent, and the next block.
-    fn is_bound_by_hashing(&self, state: &mut State) -> bool {
+    fn is_bound_by_hashing(&self, time_for_a_block: Duration) -> bool {
         const FAST: Duration = Duration::from_millis(300);
-        let previous = state.block_finished_at.replace(Instant::now());
-        previous.is_some_and(|at| at.elapsed() < FAST)
+        time_for_a_block < FAST
             && self.blocks.0.memory.dirty_limit >= 5 * MAX_BLOCK_SIZE
             && self.blocks.0.drafts.lock().len() == 1
     }
@@ -204,7 +204,7 @@ impl Blocks {
             content: base,
             open: None,
             unsent: 0,
-            block_finished_at: None,
+            block_begun_at: Instant::now(),
             held_back: None,
         });
         let shared = Arc::new(Shared { blocks: self.clone(), placement, state });
