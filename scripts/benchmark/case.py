@@ -25,6 +25,9 @@ class Target:
     memory_mib: int | None = None
     seconds: float | None = None
     requests: int | None = None
+    fetched: float | None = None
+    # At least so many times as fast as another case.
+    outruns: tuple[str, float] | None = None
     # At most so many times the time of another case.
     scaled: tuple[str, float] | None = None
 

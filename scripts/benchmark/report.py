@@ -54,11 +54,16 @@ class Result:
             found.append((f"{target.seconds:.3g} s", ours.seconds <= target.seconds))
         if target.requests:
             found.append((f"{target.requests} requests", ours.requests <= target.requests))
-        for base in earlier:
-            if target.scaled and (base.case.name, base.server) == (target.scaled[0], self.server):
-                growth, limit = ours.seconds / base.ours.seconds, target.scaled[1]
-                text = f"{limit:g}x the time of `{base.case.name}` (is {growth:.1f})"
-                found.append((text, growth <= limit))
+        if limit := target.fetched:
+            found.append((f"fetches {limit:g}x (is {ours.fetched:.2f})", ours.fetched <= limit))
+        for base in (result for result in earlier if result.server == self.server):
+            name, growth = base.case.name, ours.seconds / base.ours.seconds
+            if target.scaled and name == target.scaled[0]:
+                limit = target.scaled[1]
+                found.append((f"{limit:g}x the time of `{name}` (is {growth:.1f})", growth <= limit))
+            if target.outruns and name == target.outruns[0]:
+                limit, gain = target.outruns[1], 1 / growth
+                found.append((f"{limit:g}x the rate of `{name}` (is {gain:.1f})", gain >= limit))
         return found
 
     def row(self, earlier: Sequence["Result"]) -> str:

@@ -24,8 +24,10 @@ class Sample:
     seconds: float
     cpu_seconds: float
     peak_mib: float
-    # Counted only by the cases that set it.
+    # Counted only by the cases that set them.
     requests: float = 0
+    # The bytes that it fetched over those that it read.
+    fetched: float = 0
     # The work was stopped, and would have taken longer.
     is_unfinished: bool = False
 
@@ -90,9 +92,12 @@ class Run:
                 yield Mount(path, process)
             finally:
                 subprocess.run(["fusermount3", "-quz", path], check=False)
-            # arv-mount does not always exit. What it has not stored by then fails the check.
-            with contextlib.suppress(*[subprocess.TimeoutExpired] * self.is_peer):
+            try:
                 process.child.wait(timeout=30 if self.is_peer else 600)
+            except subprocess.TimeoutExpired:
+                # arv-mount does not always exit. What it has not stored by then fails the check.
+                if not self.is_peer:
+                    raise
 
     def reading(self, collection: str, *flags: str) -> contextlib.AbstractContextManager[Mount]:
         return self.mount("--collection", collection, *flags)

@@ -109,6 +109,10 @@ impl Blocks {
         })
     }
 
+    pub(super) fn can_prefetch(&self) -> bool {
+        self.0.fetches.ahead.available_permits() > 0
+    }
+
     /// Returns false if too many downloads are under way.
     pub(super) fn try_prefetch(&self, block: &Arc<Locator>, usage: Use) -> bool {
         let slots = self.0.fetches.ahead.clone().try_acquire_many_owned(slots_for(block.id()));

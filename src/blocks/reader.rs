@@ -23,6 +23,9 @@ const STRIDE: u64 = 2 << 20;
 const MOST_PIECES: usize = 1024;
 /// So many blocks, the one in hand included, keep a reader busy while more are fetched.
 const LEAD: usize = 3;
+/// Until it has read this much in order, a reader leaves most of its share of the disk to others
+/// that may be about to begin.
+const NEWCOMER: u64 = MAX_BLOCK_SIZE as u64 / 2;
 /// A read of more parts is copied into one: the kernel takes few, and each may pin a buffer.
 const MOST_CHUNKS: usize = 64;
 /// After so many jumps to blocks that were not cached, the rest of the file is fetched.
@@ -156,17 +159,20 @@ impl Reader {
     }
 
     fn read_ahead(&self, content: &Content, range: Range<u64>, in_order: u64) {
+        if !self.blocks.can_prefetch() {
+            return;
+        }
         let window = in_order.saturating_mul(GROWTH).min(LONGEST_WINDOW);
         let usage = if in_order > 0 { Use::Soon } else { Use::Sometime };
         let in_memory = self.blocks.share_of(self.blocks.0.memory.left_by_writers() as u64);
+        let on_disk = if in_order < NEWCOMER { self.share() / 8 } else { self.share() };
         let (mut taken, mut seen, mut missing) = (0, HashSet::new(), Vec::new());
         for block in content.blocks_within(range.start..range.end + window).take(MOST_PIECES) {
             if !seen.insert(block.id()) {
                 continue;
             }
             taken += u64::from(block.id().size);
-            let room =
-                if self.blocks.fits_in_memory(block.id()) { in_memory } else { self.share() };
+            let room = if self.blocks.fits_in_memory(block.id()) { in_memory } else { on_disk };
             if taken > room.min(2 * LONGEST_WINDOW) {
                 // Two blocks hash in the time of one, so one that is far ahead waits for the next.
                 if matches!(&missing[..], [(place, _)] if *place > LEAD) {

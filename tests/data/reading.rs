@@ -79,14 +79,10 @@ async fn many_files_read_in_step_are_fetched_about_once() {
     let blocks = connect(&rig.server, options).await;
     let files: Vec<_> =
         (0..100).map(|stream| (rig.file(stream, 3, block), blocks.reader())).collect();
-    // The first read is in proportion too, or it would earn a read-ahead of many blocks.
-    for ((content, _), reader) in &files {
-        read(reader, content, 0, block / 512).await;
-    }
     for offset in (0..3 * block).step_by(128 * KIB) {
         for ((content, bytes), reader) in &files {
             assert!(read(reader, content, offset, 128 * KIB).await == bytes[offset..][..128 * KIB]);
         }
     }
-    assert!(blocks.stats().gets <= 360, "{:?}", blocks.stats());
+    assert!(blocks.stats().gets <= 330, "{:?}", blocks.stats());
 }

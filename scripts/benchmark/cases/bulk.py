@@ -1,5 +1,6 @@
 """Large files through a mount."""
 
+import dataclasses
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -74,7 +75,13 @@ def local_write(run: Run, times_reading: bool = False) -> None:
 Case("local-read", "Read it cold", peer=False)(partial(local_write, times_reading=True))
 
 
-@Case("read-in-step", "Read 100 files of 128 MiB in step, in 256 MiB", "huge", peer=False)
+@Case(
+    "read-in-step",
+    "Read 100 files of 128 MiB in step, in 256 MiB",
+    "huge",
+    {OURS: Target(fetched=1.2)},
+    peer=False,
+)
 def read_in_step(run: Run) -> None:
     size = 2 * BLOCK
     data = Large(100 * size)
@@ -87,7 +94,7 @@ def read_in_step(run: Run) -> None:
                     expected = bytes(data.at(number * size + offset, MIB))
                     require(file.read(MIB) == expected, "a read differs")
         fetched = mount.status()["blocks"]["bytes_received"] / data.size
-    require(fetched <= 1.2, f"it fetched {fetched:.2f} times the size of the files")
+    run.sample = run.sample and dataclasses.replace(run.sample, fetched=fetched)
 
 
 @Case("write-100", "Write 100 files of 16 MiB at once", on=on_both(Target()))

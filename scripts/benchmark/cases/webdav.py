@@ -37,8 +37,11 @@ def uploads(run: Run, uploaders: int) -> None:
     run.api.check(uuid, files)
 
 
-for count, who in [(1, "one uploader"), (16, "16 uploaders")]:
-    servers = {OURS: Target(), Setup(postgres=True): Target()}
+for count, who, target in [
+    (1, "one uploader", Target()),
+    (16, "16 uploaders", Target(outruns=("webdav-1", 4))),
+]:
+    servers = {OURS: target, Setup(postgres=True): target}
     title = f"WebDAV: 6,400 small files from {who}"
     Case(f"webdav-{count}", title, "webdav", servers, peer=False)(partial(uploads, uploaders=count))
 
