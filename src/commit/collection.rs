@@ -84,8 +84,9 @@ impl Collection {
         self.replica.tree()
     }
 
-    /// How much longer the tree may be used unchecked.
+    /// How much longer the tree may be used unchecked. It stays loaded for that long.
     pub fn time_to_live(&self) -> Duration {
+        self.replica.note_use();
         self.replica.time_to_live()
     }
 
@@ -104,14 +105,9 @@ impl Collection {
         self.replica.refresh_if_answering().await;
     }
 
-    /// Whether events flow, we have just heard from the server, and we have lately seen nobody else write.
+    /// See [`Replica::is_written_alone`].
     pub fn is_written_alone(&self) -> bool {
-        const JUST_NOW: Duration = Duration::from_millis(100);
-        const LATELY: Duration = Duration::from_secs(10);
-        let known = self.replica.known.lock();
-        self.replica.context.events_flow()
-            && known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW)
-            && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
+        self.replica.is_written_alone()
     }
 
     /// Fetches new signatures for the tree, for what its observer holds open, and for the journal.

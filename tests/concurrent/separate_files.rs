@@ -1,5 +1,7 @@
 //! The main job: writers of different files, all at once.
 
+use std::fs::File;
+use std::io::Write;
 use std::time::Duration;
 
 use crate::on_both_servers;
@@ -43,6 +45,34 @@ fn four_mounts_of_one_local_store_add_200_files_each() {
     assert_shows(&mounts[0], &expected);
     mounts.iter_mut().for_each(Mount::unmount);
     assert_same_tree(&read_tree(Mount::local(store.path().join("store"))), &expected);
+}
+
+#[test]
+fn on_stock_a_lone_writer_s_close_is_one_update_and_no_look() {
+    let site = Site::new(Flavor::Stock);
+    let (proxy, mount) = site.proxied_mount(&[]);
+    // As slow as a real cluster, beside which the writer's pauses are nothing.
+    proxy.always(Request::is_update, Fault::DelayRequest(Duration::from_millis(20)));
+    let files: Tree = files_of(0).take(40).collect();
+    files.iter().for_each(|(name, data)| write(mount.join(name), data).unwrap());
+    let looks = proxy.count(|request| request.path.contains(&site.uuid) && !request.is_update());
+    assert!(looks <= 35, "40 files took {looks} looks");
+    assert_same_tree(&site.settled([&mount]), &files);
+}
+
+#[test]
+fn on_stock_a_lone_writer_keeps_a_file_that_came_between_its_closes() {
+    let site = Site::new(Flavor::Stock);
+    let (proxy, mount) = site.proxied_mount(&[]);
+    proxy.always(Request::is_update, Fault::DelayRequest(Duration::from_millis(20)));
+    let mut ours = File::create(mount.join("contested")).unwrap();
+    ours.write_all(b"ours").unwrap();
+    files_of(0).take(5).for_each(|(name, data)| write(mount.join(name), data).unwrap());
+    site.put("contested", "theirs");
+    close(ours).unwrap();
+    let tree = site.settled([&mount]);
+    let versions = tree.iter().filter(|(name, _)| name.starts_with("contested"));
+    assert_eq!(Vec::from_iter(versions.map(|(_, data)| &data[..])), [&b"theirs"[..], b"ours"]);
 }
 
 fn parallel_closes_share_requests(flavor: Flavor) {

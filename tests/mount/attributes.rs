@@ -86,7 +86,8 @@ fn on_stock_attributes_outlast_the_eviction_of_their_tree() {
         (metadata.mode(), metadata.modified().unwrap())
     };
     let [written, still, busy] = ["0", "still", "busy"].map(attributes);
-    eventually("the tree is evicted", || {
+    eventually("the tree is evicted, though another client keeps changing it", || {
+        site.put("busy", rand::random::<u32>().to_string());
         names(&other);
         mount.process.log().contains(&format!("evicted the tree of {}", site.uuid))
     });

@@ -50,7 +50,10 @@ impl Replica {
 
     /// Drops the tree if it is idle, and if nothing would be lost or go stale without it.
     async fn evict(&self) -> bool {
-        let is_cached_by_others = self.kind == Kind::Mutable && !self.time_to_live().is_zero();
+        let refresh_time = self.context.options.refresh_time;
+        let is_cached_by_others = self.kind == Kind::Mutable
+            && !self.time_to_live().is_zero()
+            && self.known.lock().used_at.is_some_and(|at| at.elapsed() < refresh_time);
         if self.kind == Kind::Scratch || is_cached_by_others || !self.open_contents().is_empty() {
             return false;
         }
@@ -69,8 +72,8 @@ impl Replica {
                 Ok(shelved) => Some(shelved),
                 Err(error) => {
                     tracing::warn!("the tree of {} stays in memory: {error}", self.id);
-                    // Counts as a use, so that the next try is not a second later.
-                    self.tree();
+                    // So that the next try is not a second later.
+                    self.note_use();
                     return false;
                 }
             },

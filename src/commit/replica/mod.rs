@@ -160,6 +160,7 @@ impl Replica {
         let add = |count: &mut u64| *count = count.saturating_add_signed(more);
         add(&mut self.known.lock().pending);
         add(&mut self.context.stats.lock().pending);
+        self.note_use();
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -171,14 +172,18 @@ impl Replica {
     }
 
     pub fn tree(&self) -> Option<Dir> {
-        let mut known = self.known.lock();
-        known.used_at = Some(Instant::now());
-        known.tree.clone()
+        self.known.lock().tree.clone()
+    }
+
+    /// Keeps the tree from eviction for a while. Following other writers is no use of it.
+    pub fn note_use(&self) {
+        self.known.lock().used_at = Some(Instant::now());
     }
 
     /// The tree, however old.
     pub async fn loaded(&self) -> Result<Dir, Error> {
         loop {
+            self.note_use();
             match self.tree() {
                 Some(tree) => return Ok(tree),
                 None => self.fetch(Instant::now(), false).await?,

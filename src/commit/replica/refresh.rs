@@ -40,6 +40,16 @@ impl Replica {
         let _ = tokio::time::timeout_at((since + PATIENCE).into(), read.wait_for(is_current)).await;
     }
 
+    /// Whether events flow, we have just heard from the server, and we have lately seen nobody else write.
+    pub fn is_written_alone(&self) -> bool {
+        const JUST_NOW: Duration = Duration::from_millis(100);
+        const LATELY: Duration = Duration::from_secs(10);
+        let known = self.known.lock();
+        self.context.events_flow()
+            && known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW)
+            && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
+    }
+
     /// Takes in every change that was stored before this call.
     pub async fn refresh(&self) -> Result<(), Error> {
         if self.kind == Kind::Mutable { self.fetch(Instant::now(), false).await } else { Ok(()) }

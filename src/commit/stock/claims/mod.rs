@@ -156,6 +156,13 @@ impl Claims {
             .is_none_or(|at| at.elapsed() > known.stock.update_time * 2 + Duration::from_millis(5))
     }
 
+    /// Whether our last reply came so lately that no other update can have run its course since.
+    fn has_just_looked(&self) -> bool {
+        const LONGEST: Duration = Duration::from_millis(5);
+        let moment = LONGEST.min(self.replica.known.lock().stock.update_time / 4);
+        self.published_at.is_some_and(|at| at.elapsed() < moment) && self.replica.is_written_alone()
+    }
+
     /// Makes the batch's paths ours, and the replica's tree current. Returns the id to publish under.
     pub async fn claim(&mut self, batch: &[Queued]) -> Result<String, Error> {
         self.is_consecutive = self.published_at.is_some_and(|at| at.elapsed() < LINGER);
@@ -163,7 +170,7 @@ impl Claims {
             self.replica.refresh().await?;
             return Ok(self.new_id());
         }
-        if self.held.is_some() {
+        if self.held.is_some() && !self.has_just_looked() {
             self.replica.refresh().await?;
         }
         loop {
