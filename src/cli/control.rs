@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::fs::{STATUS_FILE, SYNC_FILE, Status};
+use crate::fs::{REFRESH_FILE, STATUS_FILE, SYNC_FILE, Status};
 
 pub fn status(dir: &Path) -> anyhow::Result<Status> {
     serde_json::from_slice(&read(dir, STATUS_FILE)?)
@@ -17,6 +17,13 @@ pub fn sync(dir: &Path) -> anyhow::Result<()> {
     let failure = read(dir, SYNC_FILE)?;
     ensure!(failure.is_empty(), "{}", String::from_utf8_lossy(&failure).trim_end());
     Ok(())
+}
+
+/// Brings the mount up to date, or says why it may not be. One that is dead or covered shows nothing
+/// old either.
+pub fn refresh(dir: &Path) -> Option<String> {
+    let failure = read(dir, REFRESH_FILE).ok().filter(|failure| !failure.is_empty())?;
+    Some(String::from_utf8_lossy(&failure).trim_end().to_owned())
 }
 
 fn read(dir: &Path, name: &str) -> anyhow::Result<Vec<u8>> {

@@ -10,12 +10,12 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::child::{Child, not_started, shell_status, signals, stop_descendants};
+use super::control;
 use super::mounts::{self, Mounted};
 use super::place::collection_uuid;
 use super::signals::killed_by;
 use super::values::seconds;
 use crate::arvados::{Api, Settings};
-use crate::fs::REFRESH_FILE;
 use crate::tokens::{self, Key, Mode, Tokens, WHOLE};
 
 /// `EX_TEMPFAIL` of sysexits.h.
@@ -113,18 +113,15 @@ async fn refresh_mounts() {
     const PATIENCE: Duration = Duration::from_secs(10);
     let ours = mounts::all().into_iter().flatten().filter(|mounted| mounted.is_ours);
     let refreshes = ours.map(async |Mounted { dir, .. }| {
-        let ((reply, outcome), path) = (oneshot::channel(), dir.join(REFRESH_FILE));
+        let ((reply, outcome), asked) = (oneshot::channel(), dir.clone());
         // Not the runtime's thread, for which the exit would wait.
-        std::thread::spawn(move || reply.send(std::fs::read_to_string(path)));
+        std::thread::spawn(move || reply.send(control::refresh(&asked)));
         let cause = match timeout(PATIENCE, outcome).await {
-            Ok(Ok(Ok(cause))) => cause,
-            // It is dead or covered, and shows nothing at all.
+            Ok(Ok(Some(cause))) => cause,
             Ok(_) => return,
             Err(_) => "it does not answer".into(),
         };
-        if !cause.is_empty() {
-            eprintln!("keepfs: the mount at {dir:?} may be out of date: {}", cause.trim_end());
-        }
+        eprintln!("keepfs: the mount at {dir:?} may be out of date: {cause}");
     });
     futures::future::join_all(refreshes).await;
 }
