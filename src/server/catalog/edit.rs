@@ -33,6 +33,8 @@ pub struct Edit {
     pub repack: Option<Repack>,
     /// Small blocks to store with the commit.
     pub blocks: Vec<(BlockId, Bytes)>,
+    /// If all of it is refused, its blocks are not worth a disk flush.
+    pub is_tentative: bool,
     pub attributes: Attributes,
     /// The hash that the collection must have before or after.
     pub expected_hash: Option<String>,
@@ -222,8 +224,8 @@ impl Server {
                 transaction.defer(idempotency::insert(id, key, (!is_fence).then_some(&refused)));
             }
         }
-        // An edit that came to nothing is worth no disk flush.
-        let blocks = if changed || refused.is_empty() { &edit.blocks[..] } else { &[] };
+        let is_void = edit.is_tentative && refused.len() == edit.update.preconditions.len();
+        let blocks = if is_void { &[] } else { &edit.blocks[..] };
         blocks::store_inline(&mut transaction, blocks).await?;
         describer.describe(&mut transaction, &mut head).await?;
         if edit.expected_hash.is_some()

@@ -110,5 +110,10 @@ fn merge(server: &Server, uuid: &str, writes: Vec<Write>) -> Edit {
     }
     obstacles.push(locks::select(&server.db.query(), uuid, Sql::join(unseen_locks, " OR ")));
     let exists = obstacles.into_iter().map(|select| sql!("EXISTS (").append(select).push(")"));
-    Edit { guard: Some(Sql::join(exists, " OR ")), keeps_attributes: true, ..edit }
+    Edit {
+        guard: Some(Sql::join(exists, " OR ")),
+        keeps_attributes: true,
+        is_tentative: true,
+        ..edit
+    }
 }
