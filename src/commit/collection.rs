@@ -97,17 +97,20 @@ impl Collection {
 
     /// Takes in every change that was stored before this call.
     pub async fn refresh(&self) -> Result<(), Error> {
-        self.replica.refresh().await
+        self.replica.refresh().await.inspect(|()| self.replica.note_use())
     }
 
     /// The same, but it gives up soon on a server that is away.
     pub async fn refresh_if_answering(&self) {
         self.replica.refresh_if_answering().await;
+        self.replica.note_use();
     }
 
-    /// See [`Replica::is_written_alone`].
+    /// Whether we have just heard from the server, and know of no other writer.
     pub fn is_written_alone(&self) -> bool {
-        self.replica.is_written_alone()
+        const JUST_NOW: Duration = Duration::from_millis(100);
+        let current_at = self.replica.known.lock().current_at;
+        current_at.is_some_and(|at| at.elapsed() < JUST_NOW) && self.replica.knows_no_other_writer()
     }
 
     /// Fetches new signatures for the tree, for what its observer holds open, and for the journal.

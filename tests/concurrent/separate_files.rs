@@ -53,10 +53,16 @@ fn on_stock_a_lone_writer_s_close_is_one_update_and_no_look() {
     let (proxy, mount) = site.proxied_mount(&[]);
     // As slow as a real cluster, beside which the writer's pauses are nothing.
     proxy.always(Request::is_update, Fault::DelayRequest(Duration::from_millis(20)));
-    let files: Tree = files_of(0).take(40).collect();
-    files.iter().for_each(|(name, data)| write(mount.join(name), data).unwrap());
-    let looks = proxy.count(|request| request.path.contains(&site.uuid) && !request.is_update());
-    assert!(looks <= 35, "40 files took {looks} looks");
+    let requests = || proxy.count(|request| request.path.contains(&site.uuid));
+    let (mut files, mut more) = (Tree::new(), (0..).flat_map(files_of));
+    eventually("ten files take ten requests", || {
+        let before = requests();
+        for (name, data) in more.by_ref().take(10) {
+            write(mount.join(&name), &data).unwrap();
+            files.insert(name, data);
+        }
+        requests() - before == 10
+    });
     assert_same_tree(&site.settled([&mount]), &files);
 }
 
@@ -68,7 +74,7 @@ fn on_stock_a_lone_writer_keeps_a_file_that_came_between_its_closes() {
     let mut ours = File::create(mount.join("contested")).unwrap();
     ours.write_all(b"ours").unwrap();
     files_of(0).take(5).for_each(|(name, data)| write(mount.join(name), data).unwrap());
-    site.put("contested", "theirs");
+    proxy.client().put_file(&site.uuid, "contested", b"theirs");
     close(ours).unwrap();
     let tree = site.settled([&mount]);
     let versions = tree.iter().filter(|(name, _)| name.starts_with("contested"));

@@ -1,12 +1,13 @@
 //! Dropping the trees of idle collections.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Kind, Known, Replica};
 use crate::commit::stock::Shelved;
 
 const IDLE_AFTER: Duration = Duration::from_secs(5);
+const MEASURE_EVERY: Duration = Duration::from_secs(60);
 const BYTES_PER_FILE: usize = 160;
 
 /// Drops the trees that were used longest ago until the rest fit in `budget` bytes.
@@ -32,14 +33,18 @@ impl Known {
 }
 
 impl Replica {
-    /// Measuring takes a walk, so a tree that keeps changing counts as it was until it is idle.
+    /// Measuring takes a walk, so a tree that keeps changing counts as it was until it is idle, and
+    /// after that for a minute at a time.
     fn size(&self) -> usize {
         let tree = {
             let mut known = self.known.lock();
-            if known.is_measured || known.bytes > 0 && !known.is_idle() {
+            let is_due = known.measured_at.is_none_or(|at| {
+                known.is_idle() && (Some(at) < known.used_at || at.elapsed() > MEASURE_EVERY)
+            });
+            if known.is_measured || !is_due {
                 return known.bytes;
             }
-            known.is_measured = true;
+            (known.is_measured, known.measured_at) = (true, Some(Instant::now()));
             known.tree.clone().unwrap_or_default()
         };
         let mut bytes = BYTES_PER_FILE;

@@ -74,6 +74,7 @@ pub(super) struct Known {
     /// About how much memory the tree took when it was last measured, and whether it has changed since.
     bytes: usize,
     is_measured: bool,
+    measured_at: Option<Instant>,
     /// Changes that are queued or on their way.
     pending: u64,
     pub other_writer_at: Option<Instant>,

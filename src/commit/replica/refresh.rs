@@ -40,13 +40,12 @@ impl Replica {
         let _ = tokio::time::timeout_at((since + PATIENCE).into(), read.wait_for(is_current)).await;
     }
 
-    /// Whether events flow, we have just heard from the server, and we have lately seen nobody else write.
-    pub fn is_written_alone(&self) -> bool {
-        const JUST_NOW: Duration = Duration::from_millis(100);
+    /// Whether events flow, and we have lately seen nobody else write.
+    pub fn knows_no_other_writer(&self) -> bool {
         const LATELY: Duration = Duration::from_secs(10);
         let known = self.known.lock();
         self.context.events_flow()
-            && known.current_at.is_some_and(|at| at.elapsed() < JUST_NOW)
+            && !known.stock.has_news(known.notices.iter().filter_map(|it| it.hash.as_ref()))
             && known.other_writer_at.is_none_or(|at| at.elapsed() > LATELY)
     }
 

@@ -42,6 +42,11 @@ impl Known {
             && self.traces.markers.is_empty())
     }
 
+    /// Whether an event has told of another's update, be it one of those with these hashes.
+    pub fn has_news<'a>(&self, mut unread: impl Iterator<Item = &'a String>) -> bool {
+        self.is_behind || unread.any(|hash| *hash != self.hash && !self.own_hashes.contains(hash))
+    }
+
     /// Whether the event that announces this hash brings no news.
     pub fn accounts_for(&mut self, hash: &str) -> bool {
         let own = self.own_hashes.iter().position(|own| own == hash);

@@ -156,11 +156,12 @@ impl Claims {
             .is_none_or(|at| at.elapsed() > known.stock.update_time * 2 + Duration::from_millis(5))
     }
 
-    /// Whether our last reply came so lately that no other update can have run its course since.
+    /// Whether our last reply is as fresh a look as the reply to a new claim would be.
     fn has_just_looked(&self) -> bool {
         const LONGEST: Duration = Duration::from_millis(5);
         let moment = LONGEST.min(self.replica.known.lock().stock.update_time / 4);
-        self.published_at.is_some_and(|at| at.elapsed() < moment) && self.replica.is_written_alone()
+        self.published_at.is_some_and(|at| at.elapsed() < moment)
+            && self.replica.knows_no_other_writer()
     }
 
     /// Makes the batch's paths ours, and the replica's tree current. Returns the id to publish under.
