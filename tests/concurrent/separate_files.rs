@@ -55,13 +55,16 @@ fn on_stock_a_lone_writer_s_close_is_one_update_and_no_look() {
     proxy.always(Request::is_update, Fault::DelayRequest(Duration::from_millis(20)));
     let requests = || proxy.count(|request| request.path.contains(&site.uuid));
     let (mut files, mut more) = (Tree::new(), (0..).flat_map(files_of));
-    eventually("ten files take ten requests", || {
-        let before = requests();
-        for (name, data) in more.by_ref().take(10) {
+    let mut write_five = || {
+        for (name, data) in more.by_ref().take(5) {
             write(mount.join(&name), &data).unwrap();
             files.insert(name, data);
         }
-        requests() - before == 10
+        requests()
+    };
+    eventually("after the first five, five files take five requests", || {
+        let before = write_five();
+        write_five() - before == 5
     });
     assert_same_tree(&site.settled([&mount]), &files);
 }

@@ -149,7 +149,7 @@ fn conditions_hold_at_the_commit_and_a_cut_upload_changes_nothing() {
 fn new_files_overwrites_and_refusals_at_once_each_get_their_own_answer() {
     let (server, uuid, dav) = start();
     assert_eq!(dav.status("MKCOL", "dir", &[]), 201);
-    let mut expected = tree([("dir/kept", "kept")]);
+    let mut expected = tree([("dir/", ""), ("dir/kept", "kept")]);
     dav.put("dir/kept", "kept");
     let answers = in_parallel(8, |n| {
         let (own, lost) = (format!("dir/{n}"), format!("absent/{n}"));
