@@ -42,7 +42,7 @@ impl Known {
             && self.traces.markers.is_empty())
     }
 
-    /// Whether an event has told of another's update, be it one of those with these hashes.
+    /// Whether an event has told of another's update. `unread` has the hashes of those still waiting.
     pub fn has_news<'a>(&self, mut unread: impl Iterator<Item = &'a String>) -> bool {
         self.is_behind || unread.any(|hash| *hash != self.hash && !self.own_hashes.contains(hash))
     }
