@@ -280,5 +280,5 @@ fn postgres_reads_only_the_rows_that_a_commit_needs() {
     let read =
         "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'entries'";
     let rows: u64 = postgres.query(database, read).trim().parse().unwrap();
-    assert!((20..3000).contains(&rows), "{rows} rows were read");
+    assert!((20..1000).contains(&rows), "{rows} rows were read");
 }
